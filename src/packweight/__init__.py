@@ -1,0 +1,37 @@
+"""Weight-quantized models in ordinary PyTorch: the weights stay packed and fused kernels multiply with them."""
+
+import importlib
+from typing import Any
+
+from packweight.errors import PackweightError
+
+__version__ = "0.1.0"
+
+# Each public name is imported at first use, so that the command line starts without torch or transformers.
+_HOMES = {
+    "PackedTensor": "tensor",
+    "dequantize_model": "quantizer.in_place",
+    "from_pretrained": "models.pretrained",
+    "grouped_linear": "tensor",
+    "load": "checkpoints.reading",
+    "load_into": "models.load_into",
+    "load_tokenizer": "models.tokenizer",
+    "precision": "kernels.precision",
+    "quantize": "tensor",
+    "quantize_model": "quantizer.in_place",
+    "read_metadata": "checkpoints.reading",
+    "save": "models.saving",
+}
+
+__all__ = ["PackweightError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'packweight' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"packweight.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,51 @@
+"""Between a layer's inputs and the columns that a format stores: order, padding and Hadamard rotation."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from packweight.formats.matrix import PackedMatrix
+
+_LARGEST_FACTOR = 64
+
+
+@functools.cache
+def _sylvester(size: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        matrix = torch.ones(1, 1, dtype=torch.float32, device=device)
+        while len(matrix) < size:
+            matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+        return matrix
+
+
+def rotate(x: Tensor, size: int) -> Tensor:
+    """Multiplies each run of `size` float32 values by H / sqrt(size), which is its own inverse."""
+    result, done = x, 1
+    while done < size:  # H is a Kronecker product of small Hadamard matrices
+        factor = min(size // done, _LARGEST_FACTOR)
+        hadamard = _sylvester(factor, x.device)
+        result = result.reshape(-1, factor) @ hadamard if done == 1 else hadamard @ result.reshape(-1, factor, done)
+        done *= factor
+    return result.reshape(x.shape) * size**-0.5
+
+
+def to_stored(x: Tensor, matrix: PackedMatrix) -> Tensor:
+    """float32 [..., columns] to [..., stored_columns]."""
+    layout = matrix.layout
+    if layout.ordered:
+        x = x.index_select(-1, matrix.section("order"))
+    x = F.pad(x, (0, layout.stored_columns - layout.columns))
+    return rotate(x, layout.rotation) if layout.rotation else x
+
+
+def from_stored(values: Tensor, matrix: PackedMatrix) -> Tensor:
+    """The transpose of to_stored. It turns stored rows into the layer's weight."""
+    layout = matrix.layout
+    if layout.rotation:
+        values = rotate(values, layout.rotation)
+    values = values[..., : layout.columns]
+    if layout.ordered:
+        values = torch.zeros_like(values).index_copy_(-1, matrix.section("order").long(), values)
+    return values

@@ -1,0 +1,1 @@
+"""Glue for transformers, diffusers and peft, which are imported only when used."""

@@ -1,0 +1,38 @@
+"""Loads the compiled modules and lends them torch's threads."""
+
+import ctypes
+import functools
+import importlib
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from packweight.errors import PackweightError
+
+_TORCH_LIBRARIES = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
+
+
+@functools.cache
+def native_module(name: str) -> ModuleType:
+    """`_kernels` or `_encoders`."""
+    try:
+        module = importlib.import_module(f"packweight.{name}")
+    except ImportError as error:
+        raise PackweightError(
+            f"packweight's compiled module {name} does not load ({error}); reinstall packweight with pip"
+        ) from error
+    module.share_threads(_torch_function("torch_parallel_for"), _torch_function("torch_get_num_threads"))
+    return module
+
+
+def _torch_function(name: str) -> int:
+    paths = [Path(torch.__file__).parent / "lib" / library for library in _TORCH_LIBRARIES]
+    # Distributions that keep torch's libraries elsewhere still reach them through its extension module.
+    path = next((path for path in paths if path.exists()), torch._C.__file__)
+    try:
+        return ctypes.cast(getattr(ctypes.CDLL(str(path)), name), ctypes.c_void_p).value or 0
+    except (OSError, AttributeError) as error:
+        raise PackweightError(
+            f"torch {torch.__version__} does not export {name}; install torch 2.11 or later"
+        ) from error

@@ -1,0 +1,1 @@
+"""Work on whole models: recipes, conversion and evaluation."""
