@@ -1,0 +1,39 @@
+"""Notices when peft wraps a packed layer, so that stock `get_peft_model` works and peft is never imported in vain."""
+
+import functools
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from packweight.tensor import PackedTensor
+
+
+def support_adapters(model: nn.Module) -> None:
+    """Call this whenever a model has gained or lost packed weights."""
+    packed = _holds_packed_weights(model)
+    if packed:
+        _watch_for_wrappers()
+        for module in model.modules():
+            _extend_if_peft(module, "", module)
+    # prepare_model_for_kbit_training turns on checkpointing only for models that carry one of a few flags. Of those,
+    # this is the one that nothing else in peft, transformers or accelerate acts on.
+    if packed and hasattr(model, "gradient_checkpointing_enable"):
+        vars(model)["hqq_quantized"] = True
+    elif not packed:
+        vars(model).pop("hqq_quantized", None)
+
+
+def _holds_packed_weights(module: nn.Module) -> bool:
+    return any(isinstance(weight, PackedTensor) for weight in module.parameters())
+
+
+@functools.cache
+def _watch_for_wrappers() -> None:
+    register_module_module_registration_hook(_extend_if_peft)
+
+
+def _extend_if_peft(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if type(parent).__module__.startswith("peft.") and child is not None and _holds_packed_weights(child):
+        from packweight.models.peft_layers import extend
+
+        extend(type(parent))
