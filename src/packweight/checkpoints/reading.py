@@ -1,0 +1,25 @@
+"""Reads a checkpoint as it is stored, without building a model."""
+
+from typing import TYPE_CHECKING, Any
+
+from packweight.checkpoints.source import Source, open_checkpoint
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def load(source: Source, **hub: Any) -> dict[str, "Tensor"]:
+    """Every tensor under its stored name. Quantized ones are PackedTensors; writing to any never changes the file."""
+    checkpoint = open_checkpoint(source, **hub)
+    return {name: checkpoint.read(name) for name in checkpoint.tensors}
+
+
+def read_metadata(source: Source, **hub: Any) -> dict[str, Any]:
+    """What the headers say, as plain Python values:
+
+    - `"metadata"`: the keys of a GGUF file, or a folder's config.json with its quantization config
+    - `"tensors"`: for each name that `load` would give, `{"format": "q4_k", "shape": (out, in), "nbytes": ...}`
+    """
+    checkpoint = open_checkpoint(source, **hub)
+    tensors = {name: dict(vars(info)) for name, info in checkpoint.tensors.items()}
+    return {"metadata": checkpoint.metadata, "tensors": tensors}

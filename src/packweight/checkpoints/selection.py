@@ -1,0 +1,56 @@
+"""Picks, from the file names of a folder or a Hub repository, those that make up the checkpoint."""
+
+import re
+from pathlib import PurePosixPath
+
+from packweight.checkpoints.gguf.checkpoint import SHARD_NAME
+from packweight.errors import PackweightError
+
+# In order of preference: repositories often hold the same weights in several forms.
+_WEIGHT_NAMES = (
+    r"(model|diffusion_pytorch_model|output)(-\d+-of-\d+)?\.safetensors",
+    r"[^/]+\.safetensors",
+    r"(diffusion_)?pytorch_model(-\d+-of-\d+)?\.bin",
+)
+_DESCRIPTION_NAMES = r"[^/]+\.(json|jinja|model|tiktoken)|(merges|vocab)\.txt|additional_chat_templates/[^/]+\.jinja"
+_GGUF_COMPANION = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+
+
+def weight_files(names: list[str]) -> list[str]:
+    """The safetensors or PyTorch files at the top level."""
+    for pattern in _WEIGHT_NAMES:
+        if found := [name for name in names if re.fullmatch(pattern, name)]:
+            return found
+    return []
+
+
+def description_files(names: list[str]) -> list[str]:
+    """Configs, indexes and tokenizer files; never code."""
+    return [name for name in names if re.fullmatch(_DESCRIPTION_NAMES, name)]
+
+
+def choose_gguf(source: str, names: list[str], tag: str | None) -> list[str]:
+    """The one file, or the shards of the one split file, that `tag` picks among the GGUF files `names`."""
+    models: dict[str, list[str]] = {}
+    for name in sorted(names):
+        shard = SHARD_NAME.fullmatch(name)
+        models.setdefault(shard["stem"] if shard else name.removesuffix(".gguf"), []).append(name)
+    if not models:
+        raise PackweightError(f"{source} holds no GGUF file{'' if tag else ', and no safetensors or PyTorch weights'}")
+    found = _matches(models, tag) if tag else list(models)
+    found = [stem for stem in found if not _GGUF_COMPANION.search(models[stem][0])] or found
+    if len(found) == 1:
+        return models[found[0]]
+    choices = ", ".join(found or models)
+    if not found:
+        raise PackweightError(f"{source} has no GGUF file for {tag!r}; it has: {choices}")
+    raise PackweightError(f"{source} holds several GGUF files; choose one as in '{source}:{found[0]}' from: {choices}")
+
+
+def _matches(models: dict[str, list[str]], tag: str) -> list[str]:
+    """The closest kind of match wins, so that Q4_K is not Q4_K_M, F16 is not BF16 and Q6_K is not UD-Q6_K."""
+    word = re.escape(tag)
+    exact = [stem for stem, files in models.items() if tag in (stem, *files, PurePosixPath(files[0]).name)]
+    patterns = (rf"(^|[-./])(?<!\bUD-){word}$", rf"(^|[-./_]){word}$", rf"(^|[-./]){word}[-./]")
+    loose = ([stem for stem in models if re.search(pattern, stem, re.IGNORECASE)] for pattern in patterns)
+    return exact or next(filter(None, loose), [])

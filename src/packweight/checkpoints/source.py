@@ -1,0 +1,105 @@
+"""From what the user names to an open checkpoint. The content decides what a file is, never its name."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from packweight.checkpoints.base import Checkpoint
+from packweight.checkpoints.gguf import GGUFCheckpoint
+from packweight.checkpoints.gguf.header import MAGIC
+from packweight.checkpoints.selection import choose_gguf, weight_files
+from packweight.errors import PackweightError
+
+Source = str | os.PathLike[str]
+
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth")
+_PYTORCH_SIGNATURES = (b"PK\x03\x04", b"\x80\x02")  # a zip archive, and the bare pickle that preceded it
+_SNIFFED_BYTES = 512
+
+
+def open_checkpoint(source: Source, **hub: Any) -> Checkpoint:
+    path = locate(source, **hub)
+    if not path.is_dir():
+        start = _first_bytes(path)
+        if start.startswith(MAGIC):
+            return GGUFCheckpoint(path)
+        is_safetensors = start[4:9] == b"\0\0\0\0{"  # a 64-bit length, then JSON
+        if not is_safetensors and not start.startswith(_PYTORCH_SIGNATURES):
+            raise PackweightError(f"{path} {_what_else(start)}")
+    from packweight.checkpoints.folder import FolderCheckpoint
+
+    return FolderCheckpoint(path)
+
+
+def locate(source: Source, *, weights: bool = True, **hub: Any) -> Path:
+    """The local file or folder, downloaded if need be. Without `weights`, a folder need not have any."""
+    if unknown := [option for option in hub if option not in HUB_OPTIONS]:
+        raise PackweightError(f"unknown option {unknown[0]!r}; the Hub options are {', '.join(HUB_OPTIONS)}")
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise PackweightError(f"the source should be a file, a folder or a Hub id, not {source!r:.80}")
+    hub = {option: value for option, value in hub.items() if value is not None}
+    name, tag = os.path.expanduser(source), None  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if not os.path.lexists(name) and ":" in os.path.splitdrive(name)[1]:
+        name, _, tag = name.rpartition(":")
+    if os.path.lexists(name):
+        path = Path(name)
+        if path.is_dir():
+            return _search_folder(path / hub.get("subfolder", ""), tag, weights)
+        if not tag:
+            return path
+    elif isinstance(source, str) and _HUB_ID.fullmatch(name) and (tag or not name.endswith(_FILE_SUFFIXES)):
+        from packweight.checkpoints.hub import download
+
+        return download(name, tag, weights, **hub)
+    raise PackweightError(
+        f"{os.fspath(source)} does not exist. A source is a file, a folder, a Hub id such as owner/repo, "
+        "or owner/repo:Q4_K_M for one GGUF file of a repository"
+    )
+
+
+def _search_folder(folder: Path, tag: str | None, weights: bool) -> Path:
+    try:
+        names = [path.name for path in folder.iterdir()]
+        if not tag and weight_files(names):
+            return folder
+        # Repositories keep the shards of each large quantization in a folder of its own.
+        files = [*folder.iterdir(), *folder.glob("*/*.gguf")]
+        ggufs = [path.relative_to(folder).as_posix() for path in files if path.is_file() and _may_be_gguf(path)]
+    except OSError as error:
+        raise PackweightError(f"{folder} cannot be opened: {error.strerror}") from error
+    if not ggufs and not tag and (not weights or any(name.endswith((".bin", ".index.json")) for name in names)):
+        return folder
+    return folder / choose_gguf(str(folder), ggufs, tag)[0]
+
+
+def _may_be_gguf(path: Path) -> bool:
+    # The name counts as well, so that a failed download is explained and not overlooked.
+    return path.suffix.lower() == ".gguf" or (os.access(path, os.R_OK) and _first_bytes(path).startswith(MAGIC))
+
+
+def _first_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        raise PackweightError(f"{path} is not a regular file: it may be a broken link or a pipe")
+    try:
+        with path.open("rb") as file:
+            return file.read(_SNIFFED_BYTES)
+    except OSError as error:
+        raise PackweightError(f"{path} cannot be opened: {error.strerror}") from error
+
+
+def _what_else(start: bytes) -> str:
+    if not start:
+        return "is empty; download it again"
+    if MAGIC.startswith(start):
+        return "is truncated; download it again"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the weights; run `git lfs pull`, or give the Hub id in place of the path"
+    if re.search(rb"<(!doctype html|html|head|body)", start, re.IGNORECASE):
+        return "is an HTML page, not the weights; download the file itself (a Hub link with /resolve/, not /blob/)"
+    if start[:4] in (b"lmgg", b"fmgg", b"tjgg"):
+        return "is in the GGML format that preceded GGUF; use a GGUF file of this model"
+    return f"is not a GGUF, safetensors or PyTorch file: it starts with {start[:16]!r}. Check the path or the download"
