@@ -1,35 +1,88 @@
 """A quantized weight as a tensor."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from packweight import kernels
+from packweight.errors import PackweightError
+from packweight.formats.blocks import UINT_WIDTHS
 from packweight.formats.matrix import PackedMatrix
+from packweight.tensor import operators
+from packweight.tensor.parts import Parts, arrange, flatten, has_values, joined_shape, unflatten
+from packweight.tensor.table import FUNCTIONS, OPERATORS
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def swap_last(shape: Sequence[int]) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-1], shape[-2])
+
+
+class Contents:
+    """What a tensor shares with its aliases (`.data`, `.detach()`).
+
+    Packed bytes are never written to. A write puts new parts here, so tensors may share bytes with each other and with
+    a mapped file, and a write may change the layout.
+    """
+
+    __slots__ = ("matrix", "parts", "regular", "shape", "transposed")
+
+    def __init__(self, parts: Parts, shape: Sequence[int], transposed: bool) -> None:
+        self.hold(parts, shape, transposed)
+
+    def hold(self, parts: Parts, shape: Sequence[int], transposed: bool) -> None:
+        self.parts = tuple(parts)
+        self.shape = tuple(shape)  # before any transposition
+        self.transposed = transposed
+        self.regular = self.shape == joined_shape(parts)
+        # Set where one kernel call serves the whole weight.
+        self.matrix = parts[0] if self.regular and len(parts) == 1 else None
 
 
 class PackedTensor(Tensor):
-    """A weight with its logical shape and a float dtype, whose bytes stay packed.
+    """A weight with its logical shape and a float dtype, whose bytes stay packed. It never requires a gradient.
 
     `parts` are joined along their rows (dimension -2), so gate and up may differ in format. Where `shape` is not the
     shape of the joined parts, it is a reshape of their leading values: convolutions, and blocks that cross rows.
+    If `transposed`, the tensor is the transpose of all that in its last two dimensions.
     """
 
-    parts: tuple[PackedMatrix, ...]
+    _contents: Contents
+    # A slice, reshape or transpose of another tensor, which a write to this one would not reach.
+    _is_cut = False
+    _is_param = False  # torch's mark on a subclass that is an nn.Parameter
 
     def __new__(
-        cls, parts: Sequence[PackedMatrix], shape: Sequence[int] | None = None, dtype: torch.dtype = torch.float32
+        cls,
+        parts: "Parts | Tensor",
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype = torch.float32,
+        *,
+        transposed: bool = False,
+        requires_grad: bool = False,
+        **attributes: Any,
     ) -> "PackedTensor":
-        first = parts[0]
-        if shape is None:
-            shape = (*first.shape[:-2], sum(part.shape[-2] for part in parts), first.shape[-1])
-        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=first.rows.device)
-        tensor.parts = tuple(parts)
+        if isinstance(parts, Tensor):  # accelerate remakes a parameter as `type(old)(value, **vars(old))`
+            return torch.nn.Parameter(parts, requires_grad)  # type: ignore[return-value]
+        stored = joined_shape(parts) if shape is None else swap_last(shape) if transposed else shape
+        _check_parts(parts, stored, dtype)
+        shape = swap_last(stored) if transposed else stored
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts[0].rows.device)
+        tensor._contents = Contents(parts, stored, transposed)
         return tensor
+
+    @property
+    def parts(self) -> tuple[PackedMatrix, ...]:
+        return self._contents.parts
+
+    @property
+    def transposed(self) -> bool:
+        return self._contents.transposed
 
     @property
     def format(self) -> str:
@@ -40,28 +93,142 @@ class PackedTensor(Tensor):
         return sum(part.nbytes for part in self.parts)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        dense = torch.cat([kernels.dequantize(part, dtype or self.dtype) for part in self.parts], dim=-2)
-        return dense.flatten()[: math.prod(self.shape)].view(self.shape)
+        """The dense weight, as a new tensor."""
+        if dtype is not None and dtype not in DTYPES:
+            raise PackweightError(f"packed weights decode to float16, bfloat16, float32 or float64, not {dtype}")
+        return torch.dequantize(self.to(dtype or self.dtype))
 
     def tiled(self) -> "PackedTensor":
-        return PackedTensor([kernels.arrange(part, tiled=True) for part in self.parts], self.shape, self.dtype)
+        """The same weight in the arrangement that kernels read fastest."""
+        return self.with_parts([arrange(part, tiled=True) for part in self.parts])
+
+    def with_parts(self, parts: Parts, dtype: torch.dtype | None = None) -> "PackedTensor":
+        return PackedTensor(parts, self.shape, dtype or self.dtype, transposed=self.transposed)
+
+    def data_ptr(self) -> int:
+        # Wrappers report 0, from which accelerate concludes that all of them are tied to each other.
+        return self.parts[0].rows.data_ptr()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"PackedTensor({self.format}, shape={list(self.shape)}, dtype={self.dtype})"
+        device = "" if self.is_cpu else f", device='{self.device}'"
+        return f"PackedTensor({self.format}, shape={list(self.shape)}, dtype={self.dtype}{device})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedTensor":
+        copy: Any = self.clone()
+        vars(copy).update({**vars(self), "_contents": copy._contents, "_is_cut": False})
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        data, layouts = flatten(self.parts)
+        # Pickling a view would write its whole storage, which may be a whole file.
+        data = [tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor for tensor in data]
+        return rebuild, (data, layouts, tuple(self.shape), self.dtype, self.transposed, self._is_param)
+
+    def __getattr__(self, name: str) -> Tensor:
+        if not name.startswith("_bytes_"):
+            raise AttributeError(f"'PackedTensor' object has no attribute {name!r}")
+        return flatten(self.parts)[0][int(name.removeprefix("_bytes_"))]
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype, bool]]:
+        data, layouts = flatten(self.parts)
+        return [f"_bytes_{index}" for index in range(len(data))], (layouts, self.dtype, self.transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> "PackedTensor":
+        layouts, dtype, transposed = context
+        data = [inner[f"_bytes_{index}"] for index in range(len(inner))]
+        return PackedTensor(unflatten(data, layouts), shape, dtype, transposed=transposed)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear:
-            x, weight, bias = (*args, None)[:3]
-            y = torch.cat([kernels.linear(x, part) for part in weight.parts], dim=-1)
-            return y if bias is None else y + bias
-        if func is F.embedding:
-            return kernels.gather(args[1].parts[0], args[0], args[1].dtype)
+        handler = FUNCTIONS.get(func)
+        if handler is not None:
+            result = handler(*args, **kwargs) if kwargs else handler(*args)
+            if result is not NotImplemented:
+                return result
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.ops.aten.detach.default, torch.ops.aten._to_copy.default):
-            return PackedTensor(args[0].parts, args[0].shape, (kwargs or {}).get("dtype") or args[0].dtype)
-        raise NotImplementedError(func)
+        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            with torch.inference_mode(False), torch.no_grad():  # torch wants a view of a normal tensor to be normal
+                return _dispatch(func, args, kwargs or {})
+        return _dispatch(func, args, kwargs or {})
+
+
+def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = OPERATORS[func](*args, **kwargs) if func in OPERATORS else NotImplemented
+    if result is NotImplemented:  # inference mode hands over composite operators whole
+        result = func.decompose(*args, **kwargs)
+    return _run_dense(func, args, kwargs) if result is NotImplemented else result
+
+
+_warned: set[Any] = set()
+
+
+def _run_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Serves a read-only operation from a dense copy that lives no longer than the call."""
+    for position, argument in enumerate(func._schema.arguments):
+        value = args[position] if position < len(args) else kwargs.get(argument.name)
+        if argument.alias_info and argument.alias_info.is_write and any(map(is_packed, tree_leaves(value))):
+            raise PackweightError(
+                f"{func} cannot write to a packed weight; change `weight.dequantize()` and `weight.copy_()` the result"
+            )
+    if func.overloadpacket not in _warned:
+        _warned.add(func.overloadpacket)
+        warnings.warn(
+            f"{func.overloadpacket} has no packed form for these arguments, so it reads a dense copy of the weight; "
+            "call `weight.dequantize()` where that is intended",
+            stacklevel=2,
+        )
+    args, kwargs = tree_map_only(PackedTensor, decode, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def is_packed(value: Any) -> bool:
+    return isinstance(value, PackedTensor)
+
+
+def decode(weight: PackedTensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`dequantize` for handlers, which run below autograd."""
+    dense = operators.dequantize(*flatten(weight.parts), weight._contents.shape, dtype or weight.dtype)
+    return dense.mT.contiguous() if weight.transposed else dense
+
+
+def _check_parts(parts: Parts, shape: Sequence[int], dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise PackweightError(f"a packed weight's dtype is float16, bfloat16, float32 or float64, not {dtype}")
+    kinds = [(part.shape[:-2], part.layout.columns, part.rows.device) for part in parts]
+    if any(kind != kinds[0] for kind in kinds[1:]):
+        raise PackweightError(f"parts that are joined by rows need the same experts, columns and device, not {kinds}")
+    if math.prod(shape) > math.prod(joined_shape(parts)):
+        raise PackweightError(f"packed rows of shape {list(joined_shape(parts))} cannot fill the shape {list(shape)}")
+
+
+def rebuild(
+    data: list[Tensor], layouts: str, shape: Sequence[int], dtype: torch.dtype, transposed: bool, is_parameter: bool
+) -> PackedTensor:
+    """Unpickles. Saved files name this function, so its name and arguments stay as they are."""
+    parts = unflatten(data, layouts)
+    if not all(_tables_stay_inside(part) for part in parts if has_values(part.rows)):
+        raise PackweightError("a saved packed weight is damaged: its tables point outside its rows")
+    tensor = PackedTensor(parts, shape, dtype, transposed=transposed)
+    tensor._is_param = is_parameter
+    return tensor
+
+
+def _tables_stay_inside(part: PackedMatrix) -> bool:
+    """Kernels use these words as addresses, and a pickle may come from anywhere."""
+    layout, checks = part.layout, []
+    if layout.ordered:
+        checks += [part.section("order") >= 0, part.section("order") < layout.columns]
+    if layout.codes == "mixed":
+        runs = part.section("runs").long()
+        code_bytes = 4 * (runs * runs.new_tensor(UINT_WIDTHS)).sum(-1)
+        blocks = layout.stored_columns // layout.block.values
+        checks += [runs >= 0, runs.sum(-1) == blocks, code_bytes <= layout.mixed_bytes]
+    return all(check.all() for check in checks)
+
+
+torch.serialization.add_safe_globals([rebuild])

@@ -1,0 +1,153 @@
+"""The operations that layers perform with a weight: products, embeddings and convolutions."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
+
+from packweight import kernels
+from packweight.errors import PackweightError
+from packweight.tensor import compute, operators
+from packweight.tensor.packed import PackedTensor, decode, is_packed
+from packweight.tensor.parts import flatten
+from packweight.tensor.table import function, operator
+
+aten = torch.ops.aten
+
+
+def _multiply(x: Tensor, weight: PackedTensor, bias: Tensor | None, m_sizes: Tensor | None, transposed: bool) -> Tensor:
+    """Calls the kernel directly unless autograd or a tracer has to see the product: the operator costs far more."""
+    if _is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    recorded = (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
+    if recorded or type(x) is not Tensor or _len_torch_dispatch_stack():
+        return operators.linear(x, weight, bias, m_sizes, transposed, False)
+    held = weight._contents
+    if held.matrix is not None and m_sizes is None:
+        return kernels.linear(x, held.matrix, bias, transposed != held.transposed)
+    return compute.product(x, held.parts, held.shape, bias, m_sizes, transposed != held.transposed)
+
+
+@operator(operators.linear)
+def multiply_bytes(
+    x: Tensor, weight: PackedTensor, bias: Tensor | None, m_sizes: Tensor | None, transposed: bool, exact: bool
+) -> Tensor:
+    held = weight._contents
+    return operators.product(x, *flatten(held.parts), held.shape, bias, m_sizes, transposed != held.transposed, exact)
+
+
+@function(F.linear, aten.linear.default)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if type(weight) is not PackedTensor or type(input) is PackedTensor or type(bias) is PackedTensor:
+        return NotImplemented
+    return _multiply(input, weight, bias, None, False)
+
+
+@function(torch.matmul, Tensor.matmul, Tensor.__matmul__)
+def matmul(input: Tensor, other: Tensor, out: Tensor | None = None) -> Any:
+    if not isinstance(other, PackedTensor) or other.dim() != 2 or is_packed(input) or out is not None:
+        return NotImplemented
+    return _multiply(input, other, None, None, True)
+
+
+@function(torch.addmm, Tensor.addmm)
+def matmul_with_bias(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Any:
+    """transformers' Conv1D."""
+    if options or not isinstance(mat2, PackedTensor) or is_packed(input) or is_packed(mat1):
+        return NotImplemented
+    return _multiply(mat1, mat2, input, None, True) if input.shape == mat2.shape[1:] else NotImplemented
+
+
+@operator(aten.mm.default, aten.mv.default)
+def mm(left: Tensor, right: Tensor) -> Any:
+    if isinstance(right, PackedTensor):
+        return (
+            NotImplemented
+            if is_packed(left) or right.dim() != 2
+            else multiply_bytes(left, right, None, None, True, False)
+        )
+    assert isinstance(left, PackedTensor)
+    return multiply_bytes(right.t(), left, None, None, False, False).t().contiguous()
+
+
+@operator(aten.addmm.default)
+def addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    if is_packed(bias) or is_packed(left) == is_packed(right):
+        return NotImplemented
+    y = mm(left, right) if alpha == 1 else mm(left, right) * alpha
+    return y if beta == 0 else y.add(bias.to(y.dtype), alpha=beta)
+
+
+@operator(aten.bmm.default)
+def bmm(x: Tensor, weight: Tensor) -> Any:
+    if is_packed(x) or not isinstance(weight, PackedTensor) or len(x) != len(weight):
+        return NotImplemented
+    m_sizes = torch.full((len(x),), x.shape[1], device=x.device)
+    return multiply_bytes(x.flatten(0, 1), weight, None, m_sizes, True, False).unflatten(0, x.shape[:2])
+
+
+def grouped_linear(x: Tensor, weight: Tensor, m_sizes: Tensor) -> Tensor:
+    """`x @ weight[expert].T` for each expert's `m_sizes[expert]` consecutive rows of x, in the dtype of x.
+
+    `weight` is [experts, out, in], packed or dense.
+    """
+    m_sizes = torch.as_tensor(m_sizes)
+    if x.dim() != 2 or weight.dim() != 3 or m_sizes.shape != weight.shape[:1] or x.shape[1] != weight.shape[2]:
+        raise PackweightError(
+            "grouped_linear takes x [rows, in], a weight [experts, out, in] and m_sizes [experts], "
+            f"not {list(x.shape)}, {list(weight.shape)} and {list(m_sizes.shape)}"
+        )
+    if m_sizes.is_floating_point():
+        raise PackweightError(f"m_sizes must be int32 or int64, not {m_sizes.dtype}")
+    if isinstance(weight, PackedTensor):
+        if torch.compiler.is_compiling():
+            return operators.linear(x, weight, None, m_sizes, False, False)
+        return _multiply(x, weight, None, m_sizes, False).to(x.dtype)
+    counts = m_sizes.tolist()
+    if min(counts) < 0 or sum(counts) != len(x):
+        raise PackweightError(f"m_sizes must be counts that add up to the input's {len(x)} rows, not {counts}")
+    groups = zip(x.split(counts), weight.unbind(), strict=True)
+    return torch.cat([F.linear(rows, expert.to(x.dtype)) for rows, expert in groups]).to(x.dtype)
+
+
+@function(F.embedding)
+def embedding(
+    input: Tensor,
+    weight: PackedTensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """`max_norm` limits the rows that are returned and leaves the table alone. Other options concern its gradient."""
+    held = weight._contents
+    if type(input) is not Tensor or held.transposed or len(held.shape) != 2 or _len_torch_dispatch_stack():
+        rows = aten.embedding.default(weight, input)
+    else:
+        rows = compute.gather(input, held.parts, held.shape, weight.dtype)
+    return rows if max_norm is None else rows.reshape(-1, rows.shape[-1]).renorm(norm_type, 0, max_norm).view_as(rows)
+
+
+@operator(aten.embedding.default)
+def gather_rows(weight: PackedTensor, ids: Tensor, *gradient_options: Any) -> Any:
+    if weight.transposed or weight.dim() != 2:
+        return NotImplemented
+    return operators.gather(ids, *flatten(weight.parts), weight.shape, weight.dtype)
+
+
+@operator(aten.convolution.default)
+def convolution(x: Tensor, weight: Tensor, *options: Any) -> Any:
+    """Every convolution and transposed convolution. Autograd, above this, has saved the packed weight."""
+    if not isinstance(weight, PackedTensor):
+        return NotImplemented
+    return aten.convolution.default(x, decode(weight, x.dtype), *options)
+
+
+@operator(aten.convolution_backward.default)
+def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
+    if not isinstance(weight, PackedTensor):
+        return NotImplemented
+    return aten.convolution_backward.default(grad, x, decode(weight, x.dtype), *options)
