@@ -3,10 +3,12 @@
 #include "threads.h"
 
 namespace packweight {
+void bind_blocks(nanobind::module_& module);
 void bind_nearest(nanobind::module_& module);
-}
+}  // namespace packweight
 
 NB_MODULE(_encoders, module) {
   module.def("share_threads", &packweight::share_threads);
+  packweight::bind_blocks(module);
   packweight::bind_nearest(module);
 }

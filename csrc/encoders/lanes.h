@@ -1,0 +1,60 @@
+// Eight floats at a time. Only correctly rounded operations are used, so every CPU writes the same bytes.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace packweight::ENCODER_ISA {
+
+inline constexpr int kLanes = 8;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+
+inline Floats splat(float value) { return Floats{} + value; }
+
+inline Floats load(const float* source) {
+  Floats lanes;
+  __builtin_memcpy(&lanes, source, sizeof lanes);
+  return lanes;
+}
+
+// Both give `b` where `a` is NaN, so clamping always yields a valid code.
+#ifdef __AVX2__
+inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#else
+inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
+inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+#endif
+
+inline Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+inline float abs(float x) { return __builtin_fabsf(x); }
+inline Floats reciprocal_or_zero(Floats x) { return x != 0 ? 1 / x : Floats{}; }
+inline Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
+
+// The nearest integer within the bounds. Adding 1.5 * 2^23 pushes the fraction out of the mantissa.
+inline Floats round_within(Floats x, float low, float high) {
+  return (min(max(x, splat(low)), splat(high)) + 0x1.8p23f) - 0x1.8p23f;
+}
+
+inline float sum(Floats x) { return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])); }
+
+// The lane of the largest magnitude, with its sign.
+inline float peak(Floats x) {
+  float best = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) best = abs(x[lane]) > abs(best) ? x[lane] : best;
+  return best;
+}
+
+// The nearest float16, as a float. Magnitudes beyond its range stay beyond it.
+inline Floats round_to_half(Floats x) {
+  const Floats magnitude = abs(x);
+  const Floats pivot = max(Floats(Ints(magnitude) & 0x7f800000), splat(0x1p-14f)) * 0x1p13f;
+  return Floats(Ints((magnitude + pivot) - pivot) | (Ints(x) & INT32_MIN));
+}
+inline float round_to_half(float x) { return round_to_half(splat(x))[0]; }
+
+}  // namespace packweight::ENCODER_ISA

@@ -1,0 +1,112 @@
+import json
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import DATA, relative_error
+
+from packweight import PackweightError
+from packweight.formats.blocks import FLOAT_BLOCKS, GGUF_BLOCKS
+from packweight.formats.decode import decode
+from packweight.formats.encode import encode
+from packweight.formats.gguf.search import WRITABLE_TYPES, _lattice
+from packweight.native import native_module
+
+LIBGGML = json.loads((DATA / "gguf/encoder_error.json").read_text())["types"]
+SOURCE = load_file(DATA / "gguf/encoder_source.safetensors")["weight"].float()
+IMPORTANCE = 0.25 + (7 * torch.arange(SOURCE.shape[1]) % 16) ** 2 / 16
+
+each_type = pytest.mark.parametrize("name", WRITABLE_TYPES)
+
+
+def decoded_by_gguf(weight, name, **options):
+    rows = encode(weight, name, **options).rows.numpy()
+    return torch.from_numpy(gguf.dequantize(rows, gguf.GGMLQuantizationType[name.upper()]))
+
+
+@each_type
+def test_error_is_no_higher_than_libggmls(name):
+    theirs, root = LIBGGML[name.upper()], IMPORTANCE.sqrt()
+    if theirs["plain"]:
+        assert relative_error(decoded_by_gguf(SOURCE, name), SOURCE) <= theirs["plain"]["rel_rmse"]
+    weighted = relative_error(decoded_by_gguf(SOURCE, name, importance=IMPORTANCE) * root, SOURCE * root)
+    assert weighted <= theirs["with_importance"]["weighted_rel_rmse"]
+
+
+@each_type
+def test_every_instruction_set_writes_the_same_bytes(name):
+    values = torch.cat([SOURCE[:3, :512], torch.zeros(1, 512), torch.randn(2, 512) ** 5]).numpy()
+    block, weights = GGUF_BLOCKS[name], torch.rand(512).numpy() + 1e-6
+    best, portable = np.zeros((2, len(values), 512 // block.values * block.size), np.uint8)
+    native_module("_encoders").encode_blocks(name, values, weights, _lattice(name), best)
+    native_module("_encoders").encode_blocks(name, values, weights, _lattice(name), portable, portable=True)
+    assert np.array_equal(best, portable)
+
+
+@each_type
+def test_awkward_rows(name):
+    spike = torch.zeros(256).index_fill(0, torch.tensor([77]), -3.0)
+    rows = torch.stack([torch.ones(256), -torch.ones(256), 5 + torch.rand(256), 1e3 * torch.randn(256), spike])
+    for importance in (None, torch.zeros(256), torch.arange(256.0) // 255):
+        decoded = decoded_by_gguf(torch.cat([rows, torch.zeros(1, 256), 1e-40 * rows[:1]]), name, importance=importance)
+        assert decoded.isfinite().all()
+        assert decoded[-2:].abs().max() < 1e-30
+    limits = [0.3, 0.3, 0.3, 0.5, 0.9 if name.startswith(("iq2", "iq3")) else 0.15]
+    for got, row, limit in zip(decoded_by_gguf(rows, name), rows, limits, strict=True):
+        assert relative_error(got, row) < limit
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q5_1", "q8_0", "mxfp4", "q4_k"])
+def test_rows_and_experts_are_independent(name):
+    columns = 3 * GGUF_BLOCKS[name].values
+    weight, importance = torch.randn(2, 5, columns), torch.rand(2, columns)
+    rows = encode(weight, name, importance=importance).rows
+    for expert, row in ((0, 0), (1, 3)):
+        alone = encode(weight[expert, row : row + 1], name, importance=importance[expert])
+        assert torch.equal(rows[expert, row], alone.rows[0])
+
+
+@pytest.mark.parametrize("name", ["tq1_0", "tq2_0", "mxfp4", "q4_0"])
+def test_weights_that_the_type_can_hold_are_kept_exactly(name):
+    kind = gguf.GGMLQuantizationType[name.upper()]
+    weight = torch.from_numpy(gguf.dequantize(gguf.quantize(SOURCE[:2].numpy(), kind), kind))
+    assert torch.equal(decoded_by_gguf(weight, name), weight)
+
+
+@each_type
+def test_calibration_lowers_the_error_of_the_output(name):
+    weight = SOURCE[:16, :512]
+    inputs = torch.randn(1024, 32) @ torch.randn(32, 512) + torch.randn(1024, 512)
+    plain = relative_error(inputs @ decoded_by_gguf(weight, name).T, inputs @ weight.T)
+    calibrated = relative_error(inputs @ decoded_by_gguf(weight, name, calibration=inputs).T, inputs @ weight.T)
+    assert calibrated < plain * (0.9 if name.startswith(("iq2", "iq3")) else 0.6)
+
+
+@pytest.mark.parametrize("name", FLOAT_BLOCKS)
+def test_float_rows_are_padded(name):
+    weight = torch.randint(-8, 8, (3, 45)).float()
+    assert torch.equal(decode(encode(weight, name)), weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "weight", "options", "message"),
+    [
+        ("iq1_s", torch.ones(1, 256), {}, "only reads iq1_s"),
+        ("q4_k", torch.ones(1, 96), {}, "multiple of 256 values, not 96"),
+        ("q4_0", torch.ones(1, 32), {"importance": torch.ones(31)}, "one value for each column"),
+        ("q4_0", torch.ones(1, 32), {"importance": -torch.ones(32)}, "not negative"),
+        ("q4_0", torch.ones(1, 32), {"importance": torch.ones(32), "calibration": torch.ones(4, 32)}, "not both"),
+        *[(name, torch.full((1, 256), 1e30), {}, "too large") for name in ("q8_0", "q4_k", "q6_k", "iq2_s", "f16")],
+    ],
+)
+def test_refusals(name, weight, options, message):
+    with pytest.raises(PackweightError, match=message):
+        encode(weight, name, **options)
+
+
+def test_the_binding_checks_sizes():
+    values, weights = np.ones((2, 64), np.float32), np.ones(64, np.float32)
+    with pytest.raises(ValueError, match="sizes"):
+        native_module("_encoders").encode_blocks("q8_0", values, weights, _lattice("q8_0"), np.zeros((2, 67), np.uint8))
