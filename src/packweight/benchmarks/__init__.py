@@ -1,0 +1,1 @@
+"""Speed measurements and self-checks. llama.cpp's side runs in a child process that never imports torch."""

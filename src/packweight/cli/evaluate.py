@@ -1,0 +1,148 @@
+"""`packweight eval`."""
+
+import functools
+import gc
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import packweight as pw
+from packweight.checkpoints.base import Checkpoint
+from packweight.cli import options
+from packweight.cli.loading import Loader
+from packweight.cli.output import number, print_json, print_table, progress, size
+from packweight.cli.plot import check_plot, plot_divergence
+from packweight.errors import PackweightError
+from packweight.quantizer.size import block_bits_per_weight
+from packweight.quantizer.text import read_text
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from packweight.quantizer.evaluation import Scores
+
+_DEFAULT_CONTEXT = 512
+
+
+def evaluate(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=options.SOURCE_HELP, show_default=False)],
+    text: Annotated[Path, typer.Option(help="The text file to predict.")],
+    reference: Annotated[str | None, typer.Option(help="The original model, for KL and top-1 agreement.")] = None,
+    context: Annotated[
+        int | None, typer.Option(min=1, help="Tokens in a window. By default 512, or the model's context if shorter.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=0, help="Score at most this many tokens (0: the whole text).")] = 4096,
+    plot: Annotated[Path | None, typer.Option(help="Draw KL against size in this .svg, .png or .pdf file.")] = None,
+    json: options.Json = False,
+    device: options.Device = "cpu",
+    dtype: options.Dtype = None,
+    threads: options.Threads = None,
+    exact: options.Exact = True,
+    revision: options.Revision = None,
+) -> None:
+    """Measure perplexity, and the distance from a reference model."""
+    if plot is not None:
+        if reference is None:
+            raise PackweightError("--plot draws KL, which needs --reference")
+        check_plot(plot)
+    content = read_text(text)
+    loader = Loader(device, dtype, revision)
+    # Every name is checked before the first model spends minutes.
+    sizes = {name: _sizes(loader.checkpoint(name)) for name in [*sources, *filter(None, [reference])]}
+    options.use_threads(threads)
+    measured = _measure(loader, sources, reference, content, context, tokens or None, exact)
+    rows = [{"source": name, **sizes[name], **_figures(scores)} for name, scores in measured]
+    models = rows[-len(sources) :]
+    if json:
+        for row in models:
+            print_json(row | {"reference_perplexity": rows[0]["perplexity"] if reference else None})
+    else:
+        header = ("model", "size", "bits", "tokens", "perplexity", "KL", "top-1")
+        columns = len(header) if reference else -2
+        print_table(header[:columns], [_cells(row)[:columns] for row in rows])
+    if plot is not None:
+        plot_divergence(models, plot)
+
+
+def _measure(
+    loader: Loader,
+    sources: list[str],
+    reference: str | None,
+    text: str,
+    context: int | None,
+    tokens: int | None,
+    exact: bool,
+) -> Iterator[tuple[str, "Scores"]]:
+    """The reference's scores, if there is one, then each source's. One model is in memory at a time."""
+    from packweight.models.continuation import context_limit
+    from packweight.quantizer.evaluation import Reference, cut_windows, score
+
+    def windows_for(model: Any, tokenizer: Any) -> list["Tensor"]:
+        length = context or min(_DEFAULT_CONTEXT, context_limit(model) or _DEFAULT_CONTEXT)
+        return cut_windows(tokenizer, text, length, tokens)
+
+    recorded = None
+    with progress() as report, tempfile.TemporaryFile() as file:
+        if reference:
+            tokenizer = loader.tokenizer(reference)
+            for source in sources:
+                _check_same_tokens(loader.tokenizer(source), tokenizer, source, reference)
+            model = loader.model(reference)
+            with _naming(reference), pw.precision("exact"):
+                windows = windows_for(model, tokenizer)
+                recorded = Reference.record(model, windows, file, functools.partial(report, f"scoring {reference}"))
+            yield reference, recorded.scores
+        for source in sources:
+            model = None
+            gc.collect()  # models hold reference cycles
+            model = loader.model(source)
+            tokenizer = None if recorded else loader.tokenizer(source)
+            with _naming(source), pw.precision("exact" if exact else "fast"):
+                windows = windows if recorded else windows_for(model, tokenizer)
+                scores = score(model, windows, recorded, functools.partial(report, f"scoring {source}"))
+            yield source, scores
+
+
+@contextmanager
+def _naming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except PackweightError as error:
+        raise PackweightError(f"cannot score {source}: {error}") from error
+
+
+def _check_same_tokens(tokenizer: Any, expected: Any, source: str, reference: str) -> None:
+    ours, theirs = tokenizer.get_vocab(), expected.get_vocab()
+    same = sum(ours.get(token) == index for token, index in theirs.items())
+    # Converters add padding tokens and respell a few special ones.
+    if same < 0.95 * min(len(ours), len(theirs)):
+        raise PackweightError(
+            f"{source} and {reference} have different vocabularies, so their predictions cannot be compared; "
+            "give the model that it was made from as --reference"
+        )
+
+
+def _sizes(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {
+        "bytes": sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
+        "bits_per_weight": block_bits_per_weight(checkpoint.tensors),
+    }
+
+
+def _figures(scores: "Scores") -> dict[str, Any]:
+    figures: dict[str, Any] = {"tokens": scores.tokens}
+    for name, estimate in (("perplexity", scores.perplexity), ("kl", scores.kl), ("top1", scores.top1)):
+        figures |= {name: estimate and estimate.mean, f"{name}_stderr": estimate and estimate.error}
+    return figures
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    estimates = [
+        "-" if row[name] is None else f"{row[name]:{spec}} ± {row[f'{name}_stderr']:{spec}}"
+        for name, spec in (("perplexity", ".3f"), ("kl", ".5f"), ("top1", ".1%"))
+    ]
+    return [row["source"], size(row["bytes"]), number(row["bits_per_weight"], ".2f"), str(row["tokens"]), *estimates]

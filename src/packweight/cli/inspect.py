@@ -1,0 +1,118 @@
+"""`packweight inspect`."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Annotated, Any
+
+import typer
+
+from packweight.checkpoints.base import TensorInfo
+from packweight.cli import options
+from packweight.cli.output import number, plain, print_json, print_table, size
+from packweight.quantizer.size import bits_per_weight, block_bits_per_weight
+
+_SHOWN_ITEMS = 6
+_SHOWN_CHARACTERS = 100
+
+
+def inspect(
+    source: options.Source,
+    full: Annotated[bool, typer.Option("--full", help="Do not abridge long arrays and strings.")] = False,
+    json: options.Json = False,
+    revision: options.Revision = None,
+) -> None:
+    """Show a checkpoint's metadata, tensors and true bits per weight."""
+    from packweight.checkpoints.source import open_checkpoint
+
+    checkpoint = open_checkpoint(source, **options.hub_options(revision))
+    tensors = checkpoint.tensors
+    by_format: dict[str, list[TensorInfo]] = {}
+    for tensor in tensors.values():
+        by_format.setdefault(tensor.format, []).append(tensor)
+    formats = {name: _totals(group) for name, group in by_format.items()}
+    total, block_bits = _totals(list(tensors.values())), block_bits_per_weight(tensors)
+    if json:
+        print_json(
+            {
+                "path": str(checkpoint.path),
+                "weights": total["weights"],
+                "bytes": total["bytes"],
+                "bits_per_weight": block_bits,
+                "formats": formats,
+                "metadata": checkpoint.metadata if full else _abridged(checkpoint.metadata),
+                "tensors": {name: _facts(tensor) for name, tensor in tensors.items()},
+            }
+        )
+        return
+    if checkpoint.metadata:
+        metadata = ((key, _as_text(value, full)) for key, value in _flattened(checkpoint.metadata))
+        print_table(("key", "value"), metadata, text_columns=2)
+        print()
+    print_table(("tensor", "format", "shape", "size", "bits"), itertools.starmap(_tensor_row, tensors.items()), 3)
+    print()
+    largest_first = sorted(formats.items(), key=lambda item: -item[1]["bytes"])
+    print_table(
+        ("format", "tensors", "weights", "size", "bits"),
+        itertools.starmap(_format_row, [*largest_first, ("all", total)]),
+    )
+    if block_bits is not None:
+        print(f"\n{block_bits:.2f} bits per weight in the blocks' linear layers", flush=True)
+
+
+def _totals(tensors: list[TensorInfo]) -> dict[str, Any]:
+    return {
+        "tensors": len(tensors),
+        "weights": sum(math.prod(tensor.shape) for tensor in tensors),
+        "bytes": sum(tensor.nbytes for tensor in tensors),
+        "bits_per_weight": bits_per_weight(tensors),
+    }
+
+
+def _facts(tensor: TensorInfo) -> dict[str, Any]:
+    bits = bits_per_weight([tensor])
+    return {"format": tensor.format, "shape": tensor.shape, "bytes": tensor.nbytes, "bits_per_weight": bits}
+
+
+def _tensor_row(name: str, tensor: TensorInfo) -> tuple[str, ...]:
+    return name, tensor.format, str(list(tensor.shape)), size(tensor.nbytes), number(bits_per_weight([tensor]), ".2f")
+
+
+def _format_row(name: str, totals: dict[str, Any]) -> tuple[str, ...]:
+    bits = number(totals["bits_per_weight"], ".2f")
+    return name, str(totals["tensors"]), f"{totals['weights']:,}", size(totals["bytes"]), bits
+
+
+def _flattened(metadata: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in metadata.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Sized) and isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+
+
+def _abridged(value: Any) -> Any:
+    """For JSON: a long array becomes its length and its first items."""
+    if isinstance(value, Mapping):
+        return {key: _abridged(item) for key, item in value.items()}
+    if not _is_array(value):
+        return value
+    first = [_abridged(item) for item in itertools.islice(value, _SHOWN_ITEMS)]
+    return first if len(value) <= _SHOWN_ITEMS else {"length": len(value), "first": first}
+
+
+def _as_text(value: Any, full: bool) -> str:
+    if _is_array(value):
+        shown = list(itertools.islice(value, None if full else _SHOWN_ITEMS))
+        items = [f'"{_as_text(item, full)}"' if isinstance(item, str) else _as_text(item, full) for item in shown]
+        return (
+            f"[{', '.join(items)}]" if len(shown) == len(value) else f"[{', '.join(items)}, ...] ({len(value):,} items)"
+        )
+    text = f"{value:.8g}" if isinstance(value, float) and not full else str(value)
+    if full or len(text) <= _SHOWN_CHARACTERS:
+        return plain(text)
+    return f"{plain(text[:_SHOWN_CHARACTERS])}... ({len(text):,} characters)"

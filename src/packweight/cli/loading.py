@@ -1,0 +1,79 @@
+"""From a command's arguments to a model that is ready to run."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import packweight as pw
+from packweight.checkpoints.base import Checkpoint
+from packweight.cli.options import find_device, hub_options
+from packweight.errors import PackweightError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+@dataclass
+class Loader:
+    """Loads language models in one way, and remembers how long the last one took, imports and download aside."""
+
+    device: str
+    dtype: str | None
+    revision: str | None
+    format: str | None = None
+    bits: float | None = None
+    seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.bits is not None and self.format is None:
+            raise PackweightError("--bits needs a format to spend them on, such as --format exl2")
+
+    def tokenizer(self, source: str) -> Any:
+        return pw.load_tokenizer(source, **hub_options(self.revision))
+
+    def checkpoint(self, source: str) -> Checkpoint:
+        from packweight.checkpoints.source import open_checkpoint
+
+        return open_checkpoint(source, **hub_options(self.revision))
+
+    def model(self, source: str) -> "PreTrainedModel":
+        self.checkpoint(source)  # a wrong name fails before the slow imports
+        import torch
+        import transformers.modeling_utils
+
+        from packweight.quantizer.recipes import recipe_name
+
+        transformers.logging.disable_progress_bar()
+        format = self.format and recipe_name(self.format)
+        device, dtype = find_device(self.device), self.dtype and getattr(torch, self.dtype)
+        load = pw.from_pretrained
+        start = time.perf_counter()
+        # A model that fits the device only once it is quantized gets there afterwards.
+        model = load(source, dtype=dtype, device="cpu" if format else device, **hub_options(self.revision))
+        if model.config.is_encoder_decoder or not model.can_generate():
+            raise PackweightError(f"{source} is a {type(model).__name__}; this command needs a causal language model")
+        if format:
+            pw.quantize_model(model, format, **({} if self.bits is None else {"bits": self.bits}))
+            model.to(device)
+        self.seconds = time.perf_counter() - start
+        return model
+
+
+@contextmanager
+def running(exact: bool, fused: bool) -> Iterator[None]:
+    with pw.precision("exact" if exact else "fast"), getattr(pw, "fused_step", nullcontext)(fused):
+        yield
+
+
+def describe_path(model: "PreTrainedModel") -> str:
+    """The decoder step, kernels and threads that the model runs on."""
+    import torch
+
+    from packweight.benchmarks.machine import kernel_name
+
+    threads = f", threads: {torch.get_num_threads()}" if model.device.type == "cpu" else ""
+    dtype = str(model.dtype).removeprefix("torch.")
+    path = pw.execution_path(model) if hasattr(pw, "execution_path") else "ordinary modules"
+    return f"{path}; {kernel_name(model.device.type)} kernels, {dtype}{threads}"

@@ -1,0 +1,23 @@
+"""The text files that users give for evaluation and calibration."""
+
+import json
+from pathlib import Path
+
+from packweight.errors import PackweightError
+
+
+def read_text(path: str | Path) -> str:
+    """The file's text, whichever Unicode encoding, byte order mark and line endings it was saved with."""
+    try:
+        # Despite its home, the detection is not particular to JSON: it tells UTF-8, UTF-16 and UTF-32 apart.
+        data = Path(path).read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise PackweightError(f"cannot read the text file {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise PackweightError(f"{path} is not Unicode text (see byte {error.start}); save it as UTF-8") from error
+    if "\0" in text:
+        raise PackweightError(f"{path} holds zero bytes, so it is not text; give a plain text file in UTF-8")
+    if not text.strip():
+        raise PackweightError(f"{path} is empty; give a file with at least a few paragraphs of text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

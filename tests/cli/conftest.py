@@ -1,0 +1,72 @@
+import io
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from packweight.cli import main
+
+TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs the command line in this process."""
+
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=ended.value.code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def refusal(run):
+    """The one line with which the command line refuses some arguments."""
+
+    def refusal(*arguments):
+        result = run(*arguments)
+        assert (result.status, result.out) == (1, "")
+        assert result.err.count("error: ") == 1
+        return result.err.splitlines()[-1]
+
+    return refusal
+
+
+def _save_tiny_model(folder, seed):
+    """A dense Llama whose tokens are the printable ASCII characters, so any reply encodes back to its own tokens."""
+    vocabulary = {token: index for index, token in enumerate(["<unk>", *map(chr, range(32, 127))])}
+    characters = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    characters.pre_tokenizer, characters.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters, chat_template=TEMPLATE)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlamaConfig(
+        vocab_size=96,
+        max_position_embeddings=128,
+        initializer_range=0.15,
+        bos_token_id=None,
+        eos_token_id=None,
+        **sizes,
+    )
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(config).eval()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return SimpleNamespace(path=folder, model=model, tokenizer=tokenizer)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return _save_tiny_model(tmp_path_factory.mktemp("tiny"), seed=0)
+
+
+@pytest.fixture(scope="session")
+def other(tmp_path_factory):
+    return _save_tiny_model(tmp_path_factory.mktemp("other"), seed=1)

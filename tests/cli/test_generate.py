@@ -1,0 +1,97 @@
+import re
+
+import pytest
+import torch
+from support import DATA
+
+import packweight as pw
+
+LLAMA = DATA / "gguf/models/llama.gguf"
+
+
+def continuation(tiny, text, count, model=None):
+    ids = torch.tensor([tiny.tokenizer.encode(text)])
+    output = (model or tiny.model).generate(ids, max_new_tokens=count, do_sample=False)
+    return tiny.tokenizer.decode(output[0, ids.shape[1] :])
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ([], "[user]Hi[assistant]"),
+        (["--system", "Be brief"], "[system]Be brief[user]Hi[assistant]"),
+        (["--raw"], "Hi"),
+        (["--temperature", "0", "--no-fused"], "[user]Hi[assistant]"),
+    ],
+)
+def test_stdout_holds_only_the_answer_that_transformers_gives(run, tiny, flags, text):
+    result = run("generate", tiny.path, "--prompt", "Hi", "-n", 8, "--exact", *flags)
+    assert (result.status, result.out) == (0, continuation(tiny, text, 8) + "\n")
+    assert re.search(rf"prompt: {len(text)} tokens at [\d.]+ tokens/s; new: 8 at [\d.]+ tokens/s", result.err)
+
+
+def test_the_prompt_can_come_from_standard_input(run, tiny):
+    result = run("generate", tiny.path, "-p", "-", "--raw", "-n", 4, "--exact", stdin="Once")
+    assert result.out == continuation(tiny, "Once", 4) + "\n"
+
+
+def test_a_seed_repeats_the_sample(run, tiny):
+    first, again, different = (
+        run("generate", tiny.path, "-p", "Hi", "-n", 12, "--temperature", 1.5, "--top-p", 0.95, "--seed", seed).out
+        for seed in (1, 1, 2)
+    )
+    assert first == again != different
+
+
+def test_quantizing_while_loading(run, tiny):
+    model = pw.from_pretrained(tiny.path)
+    pw.quantize_model(model, "q4_0")
+    with pw.precision("exact"):
+        expected = continuation(tiny, "Hi", 24, model)
+    assert expected != continuation(tiny, "Hi", 24)
+    assert (
+        run("generate", tiny.path, "-p", "Hi", "--raw", "-n", 24, "--exact", "--format", "Q4_0").out == expected + "\n"
+    )
+
+
+def test_generation_stops_where_the_context_ends(run, tiny):
+    assert re.search("new: 3 .*the context is full", run("generate", tiny.path, "-p", "x" * 125, "--raw").err)
+
+
+def test_a_model_without_a_template_continues_the_prompt(run, refusal):
+    result = run("generate", LLAMA, "-p", "Hi", "-n", 2)
+    assert result.status == 0
+    assert "no chat template" in result.err
+    assert "no chat template" in refusal("chat", LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--raw", "--system", "x"], "--system"),
+        (["--bits", 4], "--bits needs a format"),
+        (["--format", "q9"], "q9"),
+        (["--device", "gpu"], "unknown device"),
+        (["--device", "cuda:99"], "no device cuda:99"),
+        (["--temperature", "nan"], "--temperature"),
+        (["--repetition-penalty", 0], "--repetition-penalty"),
+        (["--raw", "-p", ""], "empty"),
+        (["-p", "x" * 200], "context holds 128"),
+    ],
+)
+def test_bad_options_are_refused(refusal, tiny, flags, message):
+    assert message in refusal("generate", tiny.path, "-p", "Hi", *flags)
+
+
+def test_chat_remembers_the_turns_and_keeps_their_cache(run, tiny):
+    result = run("chat", tiny.path, "-n", 6, "--exact", stdin="One\n\nTwo\n/clear\nOne\n/exit\nThree\n")
+    first = continuation(tiny, "[user]One[assistant]", 6)
+    second = continuation(tiny, f"[user]One[assistant]{first}[user]Two[assistant]", 6)
+    assert result.out.splitlines() == [first, second, first]
+    assert re.findall(r"and (\d+) cached", result.err) == ["25", "19"]
+
+
+@pytest.mark.hub
+def test_a_real_model_answers_after_quantizing(run):
+    arguments = ["--prompt", "What is the capital of France?", "--format", "q8_0", "-n", 10]
+    assert "Paris" in run("generate", "HuggingFaceTB/SmolLM2-135M-Instruct", *arguments).out
