@@ -1,0 +1,87 @@
+"""ExLlamaV2's folders. A layer is five tensors, transposed, with its outputs padded to a multiple of 32."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from packweight.checkpoints.folder.linear import linear_matrix
+from packweight.checkpoints.folder.padding import true_shape
+from packweight.checkpoints.folder.scheme import Layer, Scheme
+from packweight.errors import PackweightError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from packweight.tensor import PackedTensor
+
+# The release of ExLlamaV2 whose layout is written.
+_VERSION = "0.3.2"
+_OUTPUT_MULTIPLE = 32
+_HEAD = "lm_head"
+
+
+class Exl2Scheme(Scheme):
+    title = "EXL2"
+    marker = "q_weight"
+    fields = ("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm", "q_perm")
+    file_stem = "output"
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config)
+        self._bits = self._weights = 0
+        self._head_bits = 16
+
+    def describe(self, layer: Layer) -> tuple[str, tuple[int, ...]]:
+        words, outputs = layer.field("q_weight", ["i32"], [None, None]).shape
+        (groups,) = layer.field("q_scale_max", ["f16"], [None]).shape
+        (columns,) = layer.field("q_invperm", ["i32", "i64"], [None]).shape
+        if not (words and outputs and groups and columns) or outputs % _OUTPUT_MULTIPLE:
+            raise PackweightError(
+                f"EXL2 cannot have {words} words in {groups} groups for {columns} inputs and {outputs} outputs; "
+                "the layer is damaged, so fetch the checkpoint again"
+            )
+        layer.field("q_scale", ["i32"], [groups, outputs // 8])
+        layer.field("q_groups", ["i16"], [2 * groups])
+        return "exl2", (outputs, columns)
+
+    def padding(self, layer: Layer) -> tuple[int, int]:
+        return _OUTPUT_MULTIPLE, 1
+
+    def read(self, layer: Layer) -> "PackedTensor":
+        import torch
+
+        from packweight.formats.exl2.stored import Stored, from_stored
+        from packweight.tensor import PackedTensor
+
+        outputs, _ = true_shape(layer.prefix, self.describe(layer)[1], self.padding(layer), self.config)
+        stored = Stored(*(layer.fields[field].read() for field in Stored._fields))
+        return PackedTensor([from_stored(stored, outputs)], dtype=torch.float16)
+
+    def write(self, name: str, weight: "PackedTensor") -> dict[str, "Tensor"]:
+        from packweight.formats.exl2.stored import to_stored
+
+        matrix, prefix = linear_matrix(weight), name.removesuffix(".weight")
+        if matrix is None or prefix == name:
+            raise PackweightError(
+                "EXL2 stores one matrix for each linear layer, named `<layer>.weight`; "
+                "save the model rather than its state, or add each expert or projection under its own name"
+            )
+        stored = to_stored(matrix)
+        if prefix.rpartition(".")[2] == _HEAD:
+            self._head_bits = int(stored.q_groups[::2].min())
+        else:
+            self._bits += 8 * sum(tensor.nbytes for tensor in stored)
+            self._weights += weight.numel()
+        return {f"{prefix}.{field}": tensor for field, tensor in stored._asdict().items()}
+
+    def write_bias(self, bias: "Tensor") -> "Tensor":
+        import torch.nn.functional as F
+
+        return F.pad(bias.half(), (0, -len(bias) % _OUTPUT_MULTIPLE))
+
+    def config_entries(self, dense_layers: list[str]) -> dict[str, Any]:
+        bits = round(self._bits / max(self._weights, 1), 2)
+        settings = {"quant_method": "exl2", "version": _VERSION, "bits": bits, "head_bits": self._head_bits}
+        return {"quantization_config": settings}
+
+
+SCHEME = Exl2Scheme

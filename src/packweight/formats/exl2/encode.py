@@ -1,0 +1,131 @@
+"""Quantizes to EXL2: the inputs that matter most come first and get the widest codes."""
+
+import itertools
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from packweight.errors import PackweightError
+from packweight.formats import planar
+from packweight.formats.exl2.groups import SCALE_LEVELS, Group, assemble, group_starts, layout_of, unify
+from packweight.formats.exl2.recipe import Recipe, groups_of_recipe, groups_within
+from packweight.formats.exl2.stored import MAX_INPUTS
+from packweight.formats.feedback import Calibration, Feedback, Round, expert_moments
+from packweight.formats.matrix import PackedMatrix
+
+DEFAULT_BITS = 4.25
+# The best step is about this share of the one that clips nothing.
+_SHRINK = {2: 0.72, 3: 0.88, 4: 0.98, 5: 1.03, 6: 1.06, 8: 1.08}
+# Scale codes to try, around the one nearest to that.
+_OFFSETS = (0, -1, 1)
+_SMALLEST_UNIT = 2.0**-24
+_LARGEST_WEIGHT = 2.0**14  # steps and decoded weights must stay finite in float16
+_CHUNK_VALUES = 1 << 18
+
+
+def encode(
+    weight: Tensor,
+    name: str,
+    *,
+    bits: float | None = None,
+    calibration: Calibration = None,
+    recipe: Recipe | None = None,
+) -> PackedMatrix:
+    columns = weight.shape[-1]
+    if columns % 16 or columns > MAX_INPUTS:
+        raise PackweightError(
+            f"{name} needs a multiple of 16 inputs, at most {MAX_INPUTS}, not {columns}; higgs4 takes any shape"
+        )
+    if bits is not None and recipe is not None:
+        raise PackweightError(f"{name} takes either bits= or recipe=, not both")
+    if max(abs(float(extreme)) for extreme in weight.aminmax()) > _LARGEST_WEIGHT:
+        raise PackweightError(f"{name} decodes in float16, and this weight is too large for it; keep the layer dense")
+    groups = None if recipe is None else groups_of_recipe(recipe, columns)
+    budget = DEFAULT_BITS if bits is None else bits
+    moments = expert_moments(calibration, weight.shape)
+    experts = weight if weight.dim() == 3 else weight[None]
+    matrices = unify([_encode_matrix(one.cpu(), groups, budget, moments(index)) for index, one in enumerate(experts)])
+    rows = torch.stack([matrix.rows for matrix in matrices]).view(*weight.shape[:-1], -1)
+    shared = torch.stack([matrix.shared for matrix in matrices if matrix.shared is not None])
+    return replace(
+        matrices[0], rows=rows.to(weight.device), shared=shared.view(*weight.shape[:-2], -1).to(weight.device)
+    )
+
+
+def _encode_matrix(weight: Tensor, groups: list[Group] | None, bits: float, moments: Tensor | None) -> PackedMatrix:
+    outputs, columns = weight.shape
+    energy = torch.stack([rows.float().square().sum(dim=0) for rows in weight.split(256)]).sum(dim=0)
+    # With no inputs to go by, large columns gain most from wide codes, and are best grouped with their like.
+    order = (energy if moments is None else moments.diagonal()).argsort(descending=True, stable=True)
+    feedback = None if moments is None else Feedback(moments[order[:, None], order])
+    if groups is None:
+        groups = groups_within(bits, energy[order] * (1 if feedback is None else feedback.importance), outputs)
+
+    starts = group_starts(groups)
+    encoder = _GroupEncoder(groups, outputs, None if feedback is None else feedback.importance)
+    if feedback is None:
+        ordered = weight.T.contiguous()
+        for start, group in zip(starts, groups, strict=True):
+            span = slice(start, start + group.size)
+            values = ordered[order[span]].float().T
+            encoder.start_group(span, values)(span, values)
+    else:
+        feedback.round(weight[:, order], starts, encoder.start_group)
+    scale_codes, scale_max = torch.stack(encoder.scale_codes, dim=1), torch.stack(encoder.scale_max)
+    return assemble(layout_of(groups, columns), groups, encoder.planar_codes(), scale_codes, scale_max, order)
+
+
+class _GroupEncoder:
+    """Gathers codes and scales, group by group. It works on [inputs, outputs], where a column is contiguous."""
+
+    def __init__(self, groups: list[Group], outputs: int, importance: Tensor | None) -> None:
+        self._groups, self._importance = groups, importance
+        self._codes = torch.empty(sum(group.size for group in groups), outputs, dtype=torch.uint8, device="cpu")
+        self.scale_codes: list[Tensor] = []
+        self.scale_max: list[Tensor] = []
+
+    def start_group(self, columns: slice, values: Tensor) -> Round:
+        bits = self._groups[len(self.scale_max)].bits
+        zero = 2 ** (bits - 1)
+        unit, levels = _choose_scales(values.T, bits, None if self._importance is None else self._importance[columns])
+        self.scale_max.append((unit * SCALE_LEVELS**2).half())
+        self.scale_codes.append((levels - 1).to(torch.uint8))
+        steps = _steps(levels, unit)
+
+        def round_columns(columns: slice, values: Tensor) -> Tensor:
+            integers = (values.T / steps).round_().clamp_(-zero, zero - 1)
+            self._codes[columns] = integers + zero
+            return integers.mul_(steps).T
+
+        return round_columns
+
+    def planar_codes(self) -> Tensor:
+        runs, start = [], 0
+        for bits, run in itertools.groupby(self._groups, key=lambda group: group.bits):
+            count = sum(group.size for group in run)
+            codes = F.pad(self._codes[start : start + count], (0, 0, 0, -count % 32), value=2 ** (bits - 1))
+            chunks = codes.split(max(1, _CHUNK_VALUES // count), dim=1)
+            runs.append(torch.cat([planar.pack_codes(chunk.T.contiguous(), bits) for chunk in chunks]))
+            start += count
+        return torch.cat(runs, dim=1)
+
+
+def _steps(levels: Tensor, unit: Tensor) -> Tensor:
+    return (levels.square() * unit).half().float()
+
+
+def _choose_scales(values: Tensor, bits: int, importance: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A group's unit, and the level from 1 to 16 of each output. `values` is [inputs, outputs]."""
+    zero = 2 ** (bits - 1)
+    wanted = torch.maximum(values.amax(dim=0) / (zero - 0.5), values.amin(dim=0) / -(zero + 0.5)) * _SHRINK[bits]
+    # The unit is a float16 subnormal, often of few bits. Rounding it up leaves the largest output in range.
+    unit = ((wanted.max() / SCALE_LEVELS**2 / _SMALLEST_UNIT).ceil().clamp(min=1) * _SMALLEST_UNIT).half().float()
+    levels = ((wanted / unit).sqrt().round() + values.new_tensor(_OFFSETS)[:, None]).clamp(1, SCALE_LEVELS)
+    errors = []
+    for steps in _steps(levels, unit):
+        scaled = values / steps
+        squares = scaled.sub_(scaled.round().clamp_(-zero, zero - 1)).square_()
+        errors.append((squares if importance is None else squares.mul_(importance[:, None])).sum(dim=0) * steps**2)
+    return unit, levels.gather(0, torch.stack(errors).min(dim=0, keepdim=True).indices)[0]
