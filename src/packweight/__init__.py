@@ -20,6 +20,7 @@ _HOMES = {
     "quantize": "tensor",
     "quantize_model": "quantizer.in_place",
     "read_metadata": "checkpoints.reading",
+    "register_architecture": "models.gguf.architectures",
     "save": "models.saving",
 }
 

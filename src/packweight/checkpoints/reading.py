@@ -1,7 +1,9 @@
 """Reads a checkpoint as it is stored, without building a model."""
 
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
+from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.checkpoints.source import Source, open_checkpoint
 
 if TYPE_CHECKING:
@@ -11,7 +13,11 @@ if TYPE_CHECKING:
 def load(source: Source, **hub: Any) -> dict[str, "Tensor"]:
     """Every tensor under its stored name. Quantized ones are PackedTensors; writing to any never changes the file."""
     checkpoint = open_checkpoint(source, **hub)
-    return {name: checkpoint.read(name) for name in checkpoint.tensors}
+    # Like a module's state_dict, it can carry an attribute and still pass through a weights_only load.
+    state: Any = OrderedDict((name, checkpoint.read(name)) for name in checkpoint.tensors)
+    if isinstance(checkpoint, GGUFCheckpoint):
+        state.gguf_keys = checkpoint.keys_to_save()
+    return state
 
 
 def read_metadata(source: Source, **hub: Any) -> dict[str, Any]:

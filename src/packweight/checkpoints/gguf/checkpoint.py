@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from packweight.checkpoints.base import Checkpoint, TensorInfo
 from packweight.checkpoints.gguf.header import MAX_DIMENSIONS, Entry, parse_header
@@ -54,7 +54,7 @@ class _Shard:
 
 class GGUFCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
-        shards = _open_shards(path)
+        self._shards = shards = _open_shards(path)
         self.path = shards[0].path
         self.metadata = {key: value for shard in reversed(shards) for key, value in shard.header.metadata.items()}
         self._stored: dict[str, tuple[_Shard, Entry]] = {}
@@ -86,6 +86,14 @@ class GGUFCheckpoint(Checkpoint):
     def release(self, name: str) -> None:
         shard, entry = self._stored[name]
         shard.drop_pages(shard.header.data_start + entry.offset, entry.nbytes)
+
+    def keys_to_save(self) -> dict[str, Any]:
+        """The keys as the bytes of their type and value, so that a writer keeps the exact types that llama.cpp checks."""
+        keys = dict(self.metadata)
+        for shard in reversed(self._shards):
+            if not shard.header.big_endian:
+                keys |= {key: shard.data[span] for key, span in shard.header.key_spans.items()}
+        return keys
 
     def _tensor(self, name: str, shape: tuple[int, ...], scale: "Tensor | None" = None) -> "Tensor":
         from packweight.checkpoints.gguf.tensors import map_tensor  # the first need of torch

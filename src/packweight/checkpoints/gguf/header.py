@@ -47,6 +47,7 @@ class Entry:
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
+    key_spans: dict[str, slice]  # of each key's type and value in the file
     entries: dict[str, Entry]
     data_start: int
     big_endian: bool
@@ -63,9 +64,12 @@ def parse_header(path: Path, data: mmap.mmap) -> Header:
     key_count = parser.count("Q", MAX_KEYS, "keys")
 
     metadata: dict[str, Any] = {}
+    key_spans = {}
     for _ in range(key_count):
         key = parser.new_name(metadata)
+        start = parser.position
         metadata[key] = parser.values(parser.number("I"), 1)[0]
+        key_spans[key] = slice(start, parser.position)
     entries: dict[str, Entry] = {}
     for _ in range(tensor_count):
         name = parser.new_name(entries)
@@ -76,7 +80,7 @@ def parse_header(path: Path, data: mmap.mmap) -> Header:
         raise parser.damaged("general.alignment is not a power of two")
     data_start = parser.position + -parser.position % alignment
     _check_extents(parser, entries, data_start)
-    return Header(metadata, entries, data_start, big_endian=parser.order == ">")
+    return Header(metadata, key_spans, entries, data_start, big_endian=parser.order == ">")
 
 
 def _check_extents(parser: "_Parser", entries: dict[str, Entry], data_start: int) -> None:

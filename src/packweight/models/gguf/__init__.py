@@ -1,0 +1,1 @@
+"""Between GGUF files and transformers models. One table, architectures.py, serves both directions."""

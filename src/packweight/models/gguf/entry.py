@@ -1,0 +1,97 @@
+"""What the table of architectures can say about each of them."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from packweight.checkpoints.base import Checkpoint
+from packweight.errors import PackweightError
+from packweight.models.gguf.transforms import Transform
+
+Values = dict[str, Any]
+
+_REQUIRED: Any = object()
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+class Facts:
+    """A file's keys, without the architecture's name before them, and its tensors."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.tensors = checkpoint.tensors
+        self.architecture = str(checkpoint.metadata.get("general.architecture", ""))
+
+    def get(self, key: str, default: Any = _REQUIRED) -> Any:
+        value = self.checkpoint.metadata.get(f"{self.architecture}.{key}", _REQUIRED)
+        if value is _REQUIRED:
+            if default is _REQUIRED:
+                raise PackweightError(f"the key {self.architecture}.{key} is missing")
+            return default
+        # The shortest decimal with the same float32 is the number that the source's config had.
+        return float(str(np.float32(value))) if isinstance(value, float) else value
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Settings that are more than a renamed key.
+
+    `read(facts, values)` gives config values, and sees those read before. `write(config)` gives GGUF keys, and
+    tensors under names that end in ".weight".
+    """
+
+    read: Callable[[Facts, Values], Values]
+    write: Callable[[Any], Values] = lambda config: {}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str  # general.architecture
+    model_type: str  # in transformers
+    # A module or parameter of the model -> its GGUF name, or several whose rows it joins. "{}" is the layer's number.
+    tensors: Mapping[str, str | tuple[str, ...]]
+    # A config attribute -> its GGUF key, which is required unless `defaults` has the attribute.
+    keys: Mapping[str, str]
+    # Where an attribute has no key, this is the only value that a file can stand for.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    rules: tuple[Rule, ...] = ()
+    # (pattern in the model's name, transform), in the order in which reading applies them.
+    transforms: tuple[tuple[str, Transform], ...] = ()
+    # Chooses among entries of one name: the last that holds is taken.
+    when: Callable[[Facts], bool] = lambda facts: True
+    model_class: str | None = None  # None: the model type's causal language model
+
+    def file_names(self, model_name: str) -> tuple[str, ...] | None:
+        for template, suffix, layer in _readings(model_name):
+            if template in self.tensors:
+                return tuple(name.format(layer) + suffix for name in _as_tuple(self.tensors[template]))
+        return None
+
+    def model_name(self, file_name: str) -> str | None:
+        for template, suffix, layer in _readings(file_name):
+            for name, stored in self.tensors.items():
+                if template in _as_tuple(stored):
+                    return name.format(layer) + suffix
+        return None
+
+    def transforms_of(self, model_name: str) -> list[Transform]:
+        return [transform for pattern, transform in self.transforms if re.search(pattern, model_name)]
+
+
+def layer_number(name: str) -> int | None:
+    found = _LAYER_NUMBER.search(name)
+    return int(found[0]) if found else None
+
+
+def _as_tuple(names: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else names
+
+
+def _readings(name: str) -> list[tuple[str, str, int | None]]:
+    """The (template, suffix, layer) under which a table may list `name`: whole, or as a module's weight or bias."""
+    template, layer = _LAYER_NUMBER.sub("{}", name, count=1), layer_number(name)
+    module, _, last = template.rpartition(".")
+    return [(template, "", layer), *([(module, f".{last}", layer)] if last in ("weight", "bias") else [])]

@@ -1,0 +1,90 @@
+"""What llama.cpp's converter does to a tensor's values, and how to undo it. Packed weights stay packed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packweight import kernels
+from packweight.errors import PackweightError
+from packweight.formats.blocks import PLANAR_BLOCKS
+from packweight.formats.matrix import PackedMatrix
+from packweight.tensor import PackedTensor
+
+
+@dataclass(frozen=True)
+class Transform:
+    """Two functions of a tensor and the model's config: from the file's form to the model's, and back."""
+
+    read: Callable[[Tensor, Any], Tensor]
+    write: Callable[[Tensor, Any], Tensor]
+
+
+def _reorder(order: Callable[[int, Any], Tensor], dim: int = 0) -> Transform:
+    """`order(size, config)[i]` is the place in the model of the file's row, or column, `i`."""
+    return Transform(
+        read=lambda tensor, config: _take(tensor, dim, order(tensor.shape[dim], config).argsort()),
+        write=lambda tensor, config: _take(tensor, dim, order(tensor.shape[dim], config)),
+    )
+
+
+def _take(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
+    if _is_identity(index):
+        return tensor
+    if dim == -1 and isinstance(tensor, PackedTensor):
+        return PackedTensor([_take_columns(part, index) for part in tensor.parts], tensor.shape, tensor.dtype)
+    return tensor.index_select(dim, index.to(tensor.device))
+
+
+def _is_identity(index: Tensor) -> bool:
+    return torch.equal(index, torch.arange(len(index)))
+
+
+def _take_columns(matrix: PackedMatrix, index: Tensor) -> PackedMatrix:
+    """Moves whole blocks where it can. Where a block would be cut, the kernels reorder their input instead."""
+    matrix = kernels.arrange(matrix, tiled=False)
+    layout, rows = replace(matrix.layout, ordered=False), matrix.rows
+    if layout.codes in PLANAR_BLOCKS:
+        raise PackweightError(f"{layout.format} is not a GGUF type")
+    order = index.argsort()
+    if matrix.layout.ordered:
+        order = order[matrix.section("order").cpu()]
+    source, width = order.argsort(), layout.block.values
+    blocks = source[::width] // width
+    if not torch.equal(source, (blocks[:, None] * width + torch.arange(width)).flatten()):
+        return PackedMatrix(replace(layout, ordered=True), rows, order.to(rows.device, torch.int32))
+    header, codes = rows[:, : layout.header_bytes], rows[:, layout.header_bytes :].unflatten(1, (len(blocks), -1))
+    return PackedMatrix(layout, torch.cat([header, codes[:, blocks].flatten(1)], dim=1))
+
+
+def _rotary_pairs(size: int, heads: int) -> Tensor:
+    """transformers rotates the two halves of a head against each other; the file has the pairs side by side."""
+    return torch.arange(size).view(heads, 2, -1).transpose(1, 2).flatten()
+
+
+def _value_heads(size: int, config: Any, start: int = 0) -> Tensor:
+    """The model groups value heads by their key head; the file cycles through the key heads."""
+    key_heads = config.linear_num_key_heads
+    places = torch.arange(size)
+    values = places[start:].view(key_heads, config.linear_num_value_heads // key_heads, -1)
+    return torch.cat([places[:start], values.transpose(0, 1).flatten()])
+
+
+def _value_heads_after_keys(size: int, config: Any) -> Tensor:
+    return _value_heads(size, config, start=2 * config.linear_num_key_heads * config.linear_key_head_dim)
+
+
+QUERY_PAIRS = _reorder(lambda size, config: _rotary_pairs(size, config.num_attention_heads))
+KEY_PAIRS = _reorder(lambda size, config: _rotary_pairs(size, config.num_key_value_heads))
+VALUE_HEAD_ROWS = _reorder(_value_heads)
+VALUE_HEAD_COLUMNS = _reorder(_value_heads, dim=-1)
+VALUE_HEADS_AFTER_KEYS = _reorder(_value_heads_after_keys)
+ALTERNATE_GATE_AND_UP = _reorder(lambda size, _: torch.arange(size).view(-1, 2).t().flatten(), dim=1)
+
+TRANSPOSE = Transform(lambda tensor, _: tensor.transpose(-1, -2), lambda tensor, _: tensor.transpose(-1, -2))
+PLUS_ONE = Transform(lambda tensor, _: tensor.float() - 1, lambda tensor, _: tensor.float() + 1)
+NEGATIVE_EXP = Transform(lambda tensor, _: (-tensor.float()).log(), lambda tensor, _: -tensor.float().exp())
+SQUEEZE_KERNEL = Transform(lambda tensor, _: tensor.unsqueeze(1), lambda tensor, _: tensor.squeeze(1))
+ONE_ROW = Transform(lambda tensor, _: tensor.reshape(1, -1), lambda tensor, _: tensor)

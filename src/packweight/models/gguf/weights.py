@@ -1,0 +1,136 @@
+"""A model's tensors from those of a GGUF file, and the reverse, one at a time."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packweight.checkpoints.base import Checkpoint
+from packweight.errors import PackweightError
+from packweight.models.gguf.config import entry_for
+from packweight.models.gguf.entry import Architecture, layer_number
+from packweight.models.gguf.rope import ROPE_TENSORS, head_size
+from packweight.tensor import PackedTensor
+
+# What some converters store as one tensor, joined by rows.
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+_TIED_COPIES = ("lm_head.weight", "encoder.embed_tokens.weight")
+
+
+def read_weights(checkpoint: Checkpoint, entry: Architecture | None, config: Any) -> Iterator[tuple[str, Tensor]]:
+    """(The model's name, untiled tensor). The file's pages behind each are released when the next is asked for."""
+    # Largest first: a tensor is briefly in memory twice, and that costs least while the model is still empty.
+    names = sorted(
+        checkpoint.tensors, key=lambda name: (name not in ("token_embd.weight", "output.weight"), _order(name))
+    )
+    waiting: dict[str, Tensor] = {}
+    unreleased: list[str] = []
+    for name in names:
+        if entry and _is_no_parameter(name, config):
+            continue
+        tensor = checkpoint.read(name)
+        unreleased.append(name)
+        try:
+            ready = list(_convert(name, tensor, waiting, entry, config)) if entry else [(name, tensor)]
+        except (PackweightError, RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
+            raise PackweightError(
+                f"{checkpoint.path}: the tensor {name!r} of shape {list(tensor.shape)} does not fit a "
+                f"{config.model_type} model with this config: {error}"
+            ) from error
+        del tensor
+        while ready:
+            yield ready.pop(0)
+        while unreleased and not waiting:
+            checkpoint.release(unreleased.pop())
+    if waiting:
+        raise PackweightError(
+            f"{checkpoint.path} lacks the tensor that belongs with {next(iter(waiting))!r}; convert the model again"
+        )
+
+
+def _order(name: str) -> int:
+    layer = layer_number(name)
+    return -1 if layer is None else layer
+
+
+def _is_no_parameter(name: str, config: Any) -> bool:
+    # Layers past the last one predict further tokens, for speculative decoding.
+    drafts = name.startswith("blk.") and _order(name) >= config.num_hidden_layers and "qwen3_5" in config.model_type
+    return drafts or name in ROPE_TENSORS or name.endswith(".input_scale")
+
+
+def _convert(
+    stored_name: str, stored: Tensor, waiting: dict[str, Tensor], entry: Architecture, config: Any
+) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(stored, PackedTensor) and (stored.dim() < 2 or stored_name.endswith(".bias")):
+        stored = stored.dequantize()
+    for file_name, piece in _unfuse(stored_name, stored, entry, config):
+        name = entry.model_name(file_name)
+        if name is None:
+            raise PackweightError("the model has no such parameter. packweight.register_architecture can add a name")
+        waiting[file_name] = piece
+        needed = entry.file_names(name) or ()
+        if all(part in waiting for part in needed):
+            pieces = [waiting.pop(part) for part in needed]
+            tensor = _join_experts(pieces) if len(pieces) > 1 else pieces[0]
+            for transform in entry.transforms_of(name):
+                tensor = transform.read(tensor, config)
+            yield name, tensor
+
+
+def _join_experts(pieces: list[Tensor]) -> Tensor:
+    if any(isinstance(piece, PackedTensor) for piece in pieces):
+        from packweight.models.assemble import pack_floats
+
+        pieces = [piece if isinstance(piece, PackedTensor) else pack_floats(piece) for piece in pieces]
+    return torch.cat(pieces, dim=1)
+
+
+def _unfuse(name: str, tensor: Tensor, entry: Architecture, config: Any) -> Iterable[tuple[str, Tensor]]:
+    kind = name.split(".")[-2] if name.count(".") == 3 else ""
+    if kind not in _FUSED:
+        return [(name, tensor)]
+    if kind == "attn_qkv":
+        layer_types = getattr(config, "layer_types", None)
+        is_linear = layer_types and layer_types[_order(name)] == "linear_attention"
+        if is_linear or entry.model_name(name.replace(kind, "attn_q")) is None:
+            return [(name, tensor)]
+    dim = 1 if kind.endswith("_exps") else 0
+    rows = tensor.shape[dim]
+    if kind == "attn_qkv":
+        later = [config.num_key_value_heads * head_size(config)] * 2
+    elif kind == "attn_qkv_gate":
+        later = [config.linear_num_value_heads * config.linear_value_head_dim]
+    else:
+        later = [rows // 2]
+    if rows <= sum(later):
+        raise PackweightError("it has too few rows")
+    names = [name.replace(kind, part) for part in _FUSED[kind]]
+    return zip(names, tensor.split([rows - sum(later), *later], dim), strict=True)
+
+
+def export_tensors(config: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """(GGUF name, tensor in the file's form) for each (model's name, tensor). Packed ones may be tiled, and stay packed."""
+    entry = entry_for(config)
+    for name, tensor in tensors:
+        if name in _TIED_COPIES and (config.tie_word_embeddings or entry.model_class):
+            continue
+        file_names = entry.file_names(name)
+        if file_names is None:
+            raise PackweightError(f"a {entry.name} GGUF file has no place for the tensor {name!r}; save to a folder")
+        tensor = tensor.detach()
+        for transform in reversed(entry.transforms_of(name)):
+            tensor = transform.write(tensor, config)
+        if isinstance(tensor, PackedTensor) and any(part.layout.ordered for part in tensor.parts):
+            raise PackweightError(
+                f"the packed columns of {name!r} cannot be put in GGUF's order without cutting blocks; "
+                "use `packweight quantize` on the source model, which reorders them first"
+            )
+        pieces = tensor.chunk(len(file_names), dim=1) if len(file_names) > 1 else (tensor,)
+        yield from zip(file_names, pieces, strict=True)

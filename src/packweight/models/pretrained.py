@@ -1,0 +1,115 @@
+"""From a checkpoint of any kind to a stock transformers model whose weights stay packed."""
+
+import copy
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from packweight.checkpoints.base import Checkpoint
+from packweight.checkpoints.gguf import GGUFCheckpoint
+from packweight.checkpoints.source import HUB_OPTIONS, Source, open_checkpoint
+from packweight.errors import PackweightError
+from packweight.models import folder
+from packweight.models.assemble import Device, MisfitError, State, build_model, resolve_device, resolve_dtype
+from packweight.models.gguf.config import read_config
+from packweight.models.gguf.vocabulary import stop_tokens
+from packweight.models.gguf.weights import read_weights
+
+_MODEL_OPTIONS = ("attn_implementation", "experts_implementation")
+
+
+def from_pretrained(
+    source: Source,
+    dtype: torch.dtype | str | None = None,
+    device: Device = "cpu",
+    *,
+    config: Any = None,
+    **options: Any,
+) -> Any:
+    """The transformers model of a GGUF file, a folder or a Hub id, in eval mode, with its weights packed.
+
+    `dtype` is the type to compute in: by default float32 on the CPU and a 16-bit type on a GPU. `config` (a transformers
+    config, a dict, or a folder or Hub id that has one) replaces the checkpoint's own. The other options are the Hub's
+    (`revision`, `token`, ...), `attn_implementation`, and attributes of the config to set.
+    """
+    dtype = resolve_dtype(dtype, resolve_device(device))  # before any download
+    hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
+    return open_model(source, config, **hub).build(dtype, device, **options)
+
+
+@dataclass
+class StoredModel:
+    """A model that is yet to be built, for those who change or write its tensors on the way."""
+
+    checkpoint: Checkpoint
+    config: Any
+    # (The model's name, untiled tensor), once. Asking for the next releases the file's pages behind the last.
+    tensors: Iterator[tuple[str, Tensor]]
+
+    def generation_config(self) -> Any:
+        if not isinstance(self.checkpoint, GGUFCheckpoint):
+            return folder.read_generation_config(self.checkpoint)
+        generation = transformers.GenerationConfig.from_model_config(self.config)
+        try:
+            stops = stop_tokens(self.checkpoint.metadata, getattr(self.config, "vocab_size", 0))
+        except PackweightError as error:
+            raise PackweightError(f"{self.checkpoint.path} is damaged: {error}. Convert it again") from error
+        if stops:
+            generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+            if generation.pad_token_id is None:
+                generation.pad_token_id = stops[0]
+        generation._from_model_config = False
+        return generation
+
+    def build(
+        self, dtype: torch.dtype | str | None, device: Device, tensors: State | None = None, **options: Any
+    ) -> Any:
+        """The model, from `tensors` if they are given and otherwise from the stored ones."""
+        for name in [name for name in options if name not in _MODEL_OPTIONS]:
+            if not hasattr(self.config, name):
+                raise PackweightError(
+                    f"unknown option {name!r}; the options are config, {', '.join(HUB_OPTIONS + _MODEL_OPTIONS)} "
+                    f"and the attributes of {type(self.config).__name__}"
+                )
+            setattr(self.config, name, options.pop(name))
+        self.config.name_or_path = str(self.checkpoint.path)
+        try:
+            model = build_model(self.config, self.tensors if tensors is None else tensors, dtype, device, **options)
+        except MisfitError as error:
+            raise PackweightError(f"{self.checkpoint.path}: {error}") from error
+        if isinstance(self.checkpoint, GGUFCheckpoint):
+            model.gguf_keys = self.checkpoint.keys_to_save()
+        if model.can_generate():
+            model.generation_config = self.generation_config() or model.generation_config
+        return model
+
+
+def open_model(source: Source, config: Any = None, **hub: Any) -> StoredModel:
+    given = None if config is None else _as_config(config, hub)
+    checkpoint = open_checkpoint(source, **hub)
+    if isinstance(checkpoint, GGUFCheckpoint):
+        config, entry = read_config(checkpoint, given)
+        return StoredModel(checkpoint, config, read_weights(checkpoint, entry, config))
+    if given is not None:
+        checkpoint.metadata = checkpoint.metadata | given.to_dict()
+    return StoredModel(checkpoint, *folder.iterate_model(checkpoint))
+
+
+def _as_config(config: Any, hub: dict[str, Any]) -> Any:
+    if isinstance(config, transformers.PretrainedConfig):
+        return copy.deepcopy(config)
+    try:
+        if isinstance(config, str | os.PathLike):
+            access = {name: hub[name] for name in ("token", "cache_dir", "local_files_only") if name in hub}
+            return transformers.AutoConfig.from_pretrained(config, trust_remote_code=False, **access)
+        return transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    except Exception as error:  # configs reject values with errors of many kinds
+        raise PackweightError(
+            "config= takes a transformers config, a dict with a model_type, or a folder or Hub id that has a "
+            f"config.json: {error!s:.300}"
+        ) from error
