@@ -1,0 +1,167 @@
+"""The tensors of one safetensors or `.bin` file, as they are stored."""
+
+import json
+import math
+import mmap
+import pickle
+import zipfile
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from packweight.errors import PackweightError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Our name for each type, which is safetensors' in lower case, and torch's.
+TORCH_NAMES = {
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "bf16": "bfloat16",
+    "bool": "bool",
+    "c64": "complex64",
+    "f8_e4m3": "float8_e4m3fn",
+    "f8_e5m2": "float8_e5m2",
+    "f8_e8m0": "float8_e8m0fnu",
+}
+SHORT_NAMES = {torch_name: name for name, torch_name in TORCH_NAMES.items()}
+_LENGTH_BYTES = 8
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor(ABC):
+    file: Path
+    key: str
+    dtype: str  # a key of TORCH_NAMES
+    shape: tuple[int, ...]
+    nbytes: int
+
+    @abstractmethod
+    def read(self) -> "Tensor":
+        """The tensor, which maps the file copy-on-write where it can."""
+
+    @abstractmethod
+    def raw(self) -> bytes:
+        """The bytes of a small tensor. A safetensors file gives them without torch."""
+
+    def release(self) -> None:  # noqa: B027
+        """Lets the system drop the file's pages behind this tensor."""
+
+
+@dataclass(frozen=True, eq=False)
+class _MappedTensor(StoredTensor):
+    mapping: mmap.mmap
+    offset: int
+
+    def read(self) -> "Tensor":
+        import torch
+
+        dtype = getattr(torch, TORCH_NAMES[self.dtype])
+        if not self.nbytes:
+            return torch.empty(self.shape, dtype=dtype, device="cpu")
+        data = torch.frombuffer(self.mapping, dtype=torch.uint8, count=self.nbytes, offset=self.offset)
+        return (data.clone() if self.offset % dtype.itemsize else data).view(dtype).view(self.shape)
+
+    def raw(self) -> bytes:
+        return self.mapping[self.offset : self.offset + self.nbytes]
+
+    def release(self) -> None:
+        # Only whole pages: those at either end also hold a neighbour, which may have been written to.
+        start = math.ceil(self.offset / mmap.PAGESIZE) * mmap.PAGESIZE
+        stop = (self.offset + self.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        if stop > start and hasattr(mmap, "MADV_DONTNEED"):
+            self.mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+@dataclass(frozen=True, eq=False)
+class _LoadedTensor(StoredTensor):
+    tensor: "Tensor"
+
+    def read(self) -> "Tensor":
+        return self.tensor.detach().contiguous()
+
+    def raw(self) -> bytes:
+        import torch
+
+        return self.read().flatten().view(torch.uint8).numpy().tobytes()
+
+
+def read_file(file: Path) -> dict[str, StoredTensor]:
+    try:
+        if not file.is_file():
+            raise PackweightError(f"{file} is missing or is not a regular file; fetch it again")
+        with file.open("rb") as stream:
+            start = stream.read(_LENGTH_BYTES + 1)
+        if start.endswith(b"{") or not start.startswith(_PICKLE_STARTS):
+            return _read_safetensors(file)
+        return _read_pickle(file)
+    except OSError as error:
+        raise PackweightError(f"cannot read {file}: {error}") from error
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """The object in a JSON file, which is empty if there is no such file."""
+    if not file.is_file():
+        return {}
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise PackweightError(f"cannot read {file} as JSON ({error}); repair it or fetch it again") from error
+    if not isinstance(content, dict):
+        raise PackweightError(f"{file} should hold a JSON object; repair it or fetch it again")
+    return content
+
+
+def _read_safetensors(file: Path) -> dict[str, StoredTensor]:
+    from safetensors import SafetensorError, safe_open
+
+    try:  # the library checks every size and offset, but does not reveal the offsets
+        with safe_open(file, framework="numpy"):
+            pass
+    except SafetensorError as error:
+        raise PackweightError(
+            f"{file} is not a whole safetensors or PyTorch file ({error}); if it is a download, fetch it again"
+        ) from error
+    with file.open("rb") as stream:
+        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+    data_start = _LENGTH_BYTES + int.from_bytes(mapping[:_LENGTH_BYTES], "little")
+    header = json.loads(mapping[_LENGTH_BYTES:data_start])
+    header.pop("__metadata__", None)
+    tensors: dict[str, StoredTensor] = {}
+    for key, entry in header.items():
+        dtype, shape, (start, stop) = entry["dtype"].lower(), tuple(entry["shape"]), entry["data_offsets"]
+        if dtype not in TORCH_NAMES or math.prod(filter(None, shape)) >= 2**63:
+            raise PackweightError(f"{file}: tensor {key!r} is {dtype} of shape {list(shape)}, which is not supported")
+        tensors[key] = _MappedTensor(file, key, dtype, shape, stop - start, mapping, data_start + start)
+    return tensors
+
+
+def _read_pickle(file: Path) -> dict[str, StoredTensor]:
+    import torch
+
+    try:
+        state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError as error:
+        raise PackweightError(
+            f"{file} is damaged or holds more than tensors, and code in a checkpoint is never run; "
+            "use a safetensors copy of it"
+        ) from error
+    except Exception as error:  # torch reports a damaged archive with many types
+        raise PackweightError(f"{file} is not a whole PyTorch file ({error}); fetch it again") from error
+    if isinstance(state, dict) and isinstance(state.get("state_dict"), dict):
+        state = state["state_dict"]
+    if not isinstance(state, dict):
+        raise PackweightError(f"{file} holds a {type(state).__name__}, not a state dict; save `model.state_dict()`")
+    tensors: dict[str, StoredTensor] = {}
+    for key, tensor in state.items():
+        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.is_cpu
+        dtype = SHORT_NAMES.get(str(tensor.dtype).removeprefix("torch.")) if plain else None
+        # An expanded view can claim any size, which making it contiguous would allocate.
+        if not isinstance(key, str) or dtype is None or tensor.nbytes > max(tensor.untyped_storage().nbytes(), 1 << 20):
+            raise PackweightError(f"{file}: entry {key!r} is not a plain tensor; save a state dict of plain tensors")
+        tensors[key] = _LoadedTensor(file, key, dtype, tuple(tensor.shape), tensor.nbytes, tensor)
+    return tensors

@@ -1,0 +1,122 @@
+"""A folder, or one of its files, as {name: tensor}."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from packweight.checkpoints.base import Checkpoint, TensorInfo
+from packweight.checkpoints.folder.files import StoredTensor, read_file, read_json
+from packweight.checkpoints.folder.padding import crop, true_shape
+from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, Layer, Scheme, scheme_class
+from packweight.checkpoints.folder.shards import weight_files
+from packweight.errors import PackweightError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_KNOWN_METHODS = (None, "bitsandbytes", "bitsandbytes_4bit", "chatglm", "exl2", "higgs")
+# The last part of a tensor's name that gives away a method that no config declares.
+_FOREIGN_FIELDS = {"qweight": "GPTQ or AWQ", "SCB": "8-bit bitsandbytes", "trellis": "EXL3"}
+
+
+class FolderCheckpoint(Checkpoint):
+    """`path` is a folder, or one safetensors or `.bin` file, which takes the config.json beside it if there is one."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.folder = self.path if self.path.is_dir() else self.path.parent
+        self.metadata = read_json(self.folder / "config.json")
+        self._check_method()
+        self._plain = self._read_headers()
+        self._layers: dict[str, tuple[Scheme, Layer]] = {}
+        self.tensors = {}
+        schemes = [scheme_class(module)(self.metadata) for module in dict.fromkeys(SCHEME_OF_FORMAT.values())]
+        stored = dict(self._plain)
+        for key, tensor in stored.items():
+            self.tensors[key] = TensorInfo(tensor.dtype, tensor.shape, tensor.nbytes)
+            if method := _FOREIGN_FIELDS.get(key.rpartition(".")[2]):
+                raise self._unsupported(method)
+        for key in stored:
+            for scheme in schemes:
+                if layer := scheme.claim(key, stored):
+                    self._add_layer(scheme, layer)
+
+    def read(self, name: str) -> "Tensor":
+        if name not in self.tensors:
+            raise PackweightError(f"{self.path} has no tensor {name!r}; `packweight inspect` lists its tensors")
+        shape = self.tensors[name].shape
+        if name in self._plain:
+            tensor = self._plain[name].read()
+            return tensor if tensor.shape == shape else tensor[: shape[0]]  # the bias of a padded layer
+        scheme, layer = self._layers[name]
+        with self._blaming(layer):
+            weight = crop(scheme.read(layer), shape)
+        for field in layer.fields.values():  # the weight is a rearranged copy
+            field.release()
+        return weight
+
+    def release(self, name: str) -> None:
+        if name in self._plain:
+            self._plain[name].release()
+
+    def padding(self, name: str) -> tuple[int, int]:
+        """The multiples to which the outputs and the inputs of an entry were padded."""
+        if name not in self._layers:
+            return 1, 1
+        scheme, layer = self._layers[name]
+        return scheme.padding(layer)
+
+    def _read_headers(self) -> dict[str, StoredTensor]:
+        try:
+            files = weight_files(self.path) if self.path.is_dir() else [self.path]
+        except OSError as error:
+            raise PackweightError(f"cannot list {self.path}: {error}") from error
+        stored: dict[str, StoredTensor] = {}
+        for file in files:
+            for key, tensor in read_file(file).items():
+                if stored.setdefault(key, tensor) is not tensor:
+                    raise PackweightError(
+                        f"{self.path}: tensor {key!r} is in both {stored[key].file.name} and {file.name}; "
+                        "give one file, or move the other away"
+                    )
+        return stored
+
+    def _add_layer(self, scheme: Scheme, layer: Layer) -> None:
+        with self._blaming(layer):
+            for field in layer.fields.values():
+                self._plain.pop(field.key, None)
+                self.tensors.pop(field.key, None)
+            if layer.name in self.tensors or layer.name in self._layers:
+                raise PackweightError("it is stored twice, in different forms; keep one of them")
+            format, padded = scheme.describe(layer)
+            shape = true_shape(layer.prefix, padded, scheme.padding(layer), self.metadata)
+        self._layers[layer.name] = scheme, layer
+        self.tensors[layer.name] = TensorInfo(format, shape, sum(field.nbytes for field in layer.fields.values()))
+        bias = self._plain.get(f"{layer.prefix}.bias")
+        if bias and shape != padded and bias.shape == padded[:1]:
+            self.tensors[bias.key] = TensorInfo(bias.dtype, shape[:1], bias.nbytes)
+
+    def _check_method(self) -> None:
+        settings: Any = self.metadata.get("quantization_config") or {}
+        if not isinstance(settings, Mapping):
+            raise PackweightError(f"{self.folder / 'config.json'}: quantization_config should be an object; repair it")
+        if settings.get("load_in_8bit"):
+            raise self._unsupported("8-bit bitsandbytes")
+        if settings.get("quant_method") not in _KNOWN_METHODS:
+            raise self._unsupported(str(settings["quant_method"]))
+
+    def _unsupported(self, method: str) -> PackweightError:
+        return PackweightError(
+            f"{self.path} is quantized with {method}, which is not supported; use a GGUF, 4-bit bitsandbytes, ChatGLM, "
+            "HIGGS or EXL2 copy of the model, or make one from the original with `packweight quantize`"
+        )
+
+    @contextlib.contextmanager
+    def _blaming(self, layer: Layer) -> Iterator[None]:
+        try:
+            yield
+        except PackweightError as error:
+            file = next(iter(layer.fields.values())).file
+            raise PackweightError(f"{file}: tensor {layer.name!r}: {error}") from error

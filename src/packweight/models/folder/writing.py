@@ -1,0 +1,159 @@
+"""The parameters of a model as the tensors of a folder, in the layout of their format's ecosystem."""
+
+import copy
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PretrainedConfig
+
+from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
+from packweight.checkpoints.folder.writing import FolderWriter, plain_floats
+from packweight.errors import PackweightError
+from packweight.models.chatglm import weights as chatglm
+from packweight.models.chatglm.config import from_glm
+from packweight.models.folder.config import model_class
+from packweight.models.folder.names import Skeleton, Spelling
+from packweight.tensor import PackedTensor
+
+# These ecosystems pack nothing but the single matrices of linear layers.
+_LINEAR_ONLY = ("higgs", "exl2")
+
+
+class ModelWriter:
+    """A FolderWriter that takes a model's own parameter names, one tensor at a time and tied copies left out.
+
+    `format` is that of the packed weights, or None if there are none. It decides the names of dense tensors too.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        config: PretrainedConfig,
+        format: str | None,
+        generation_config: GenerationConfig | None = None,
+        extended: bool = False,
+    ) -> None:
+        config = copy.deepcopy(config)
+        config.architectures = [model_class(config).__name__]
+        self._skeleton, self._generation_config = Skeleton(config), generation_config
+        self._scheme = SCHEME_OF_FORMAT.get(format or "", format)
+        self._chatglm = from_glm(config.to_dict()) if self._scheme == "chatglm" else None
+        self._attention: dict[str, dict[int, Tensor]] = {}
+        self._writer = writer = FolderWriter(path, self._chatglm or json.loads(config.to_json_string()), extended)
+        names, layer = self._skeleton.shapes, self._stored_layer
+        writer.biased = {layer(name) for name in names if name.endswith(".bias")}
+        writer.tied = [layer(name) for name in self._skeleton.tied if name.endswith(".weight")]
+        writer.embeddings = {layer(name) for name in names if isinstance(self._skeleton.module(name), nn.Embedding)}
+
+    @property
+    def folder(self) -> Path:
+        return self._writer.folder
+
+    def __enter__(self) -> Self:
+        self._writer.__enter__()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: Any) -> None:
+        try:
+            if error_type is None:
+                self._finish()
+        except BaseException as error:
+            error_type = type(error)
+            raise
+        finally:
+            self._writer.__exit__(error_type, *details)
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        tensor = plain_floats(tensor.detach())
+        if self._chatglm:
+            self._add_chatglm(name, tensor, self._chatglm)
+            return
+        obstacle = self._obstacle(name, tensor) if isinstance(tensor, PackedTensor) else None
+        for piece, value in self._pieces(name, tensor):
+            if self._scheme == "exl2" and not isinstance(value, PackedTensor):
+                value = _as_half(value)
+            self._writer.add(self._skeleton.stored_name(piece, self._scheme == "exl2"), value, obstacle)
+
+    def _stored_layer(self, name: str) -> str:
+        return self._skeleton.stored_name(name, self._scheme == "exl2").rpartition(".")[0]
+
+    def _obstacle(self, name: str, weight: PackedTensor) -> str | None:
+        skeleton, conv1d = self._skeleton, self._skeleton.is_conv1d(name)
+        if weight.transposed != conv1d and not skeleton.is_stack(name):
+            raise PackweightError(
+                f"cannot save tensor {name!r} in {self._writer.path}: it is packed along its outputs, not its inputs; "
+                "quantize the model with `pw.quantize_model`"
+            )
+        linear = isinstance(skeleton.module(name), nn.Linear) or skeleton.is_stack(name)
+        if self._scheme in _LINEAR_ONLY and not linear and not (conv1d and self._scheme == "exl2"):
+            return "it is not an nn.Linear"
+        return None
+
+    def _pieces(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        spelling = self._skeleton.split_spelling(name)
+        if spelling is None or not self._is_split(name, tensor, spelling):
+            yield name, tensor
+            return
+        conv1d = self._skeleton.is_conv1d(name)
+        rows = tensor.mT if conv1d or spelling.transposed else tensor
+        for index, group in enumerate(spelling.groups):
+            matrix = rows[index] if spelling.stacked else rows
+            for piece, value in zip(group, matrix.split(self._split_sizes(len(matrix), len(group))), strict=True):
+                yield piece, value.mT if conv1d else value
+
+    def _is_split(self, name: str, tensor: Tensor, spelling: Spelling) -> bool:
+        if not spelling.stacked:
+            return self._scheme == "exl2"
+        if not isinstance(tensor, PackedTensor):
+            return self._skeleton.splits_experts and not spelling.transposed and not name.endswith("_bias")
+        if tensor.transposed != spelling.transposed:  # packed along the parameter's own last dimension
+            return False
+        if spelling.transposed or self._scheme in _LINEAR_ONLY:
+            return True
+        # Blocks that cross rows cannot be cut into experts, and gate and up of two formats cannot share a tensor.
+        whole_rows = tensor.parts[0].layout.columns == tensor.shape[-1]
+        return whole_rows and (self._skeleton.splits_experts or "+" in tensor.format)
+
+    def _split_sizes(self, rows: int, count: int) -> list[int]:
+        if count < 3:
+            return [rows // count] * count
+        config = self._skeleton.config.get_text_config()
+        queries = config.num_attention_heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size
+        return [queries, (rows - queries) // 2, (rows - queries) // 2]
+
+    def _add_chatglm(self, name: str, tensor: Tensor, config: dict[str, Any]) -> None:
+        stored, third = chatglm.stored_name(name)
+        if third is not None:
+            found = self._attention.setdefault(stored, {})
+            found[third] = tensor
+            if len(found) < 3:
+                return
+            if len({isinstance(piece, PackedTensor) for piece in found.values()}) > 1:
+                raise PackweightError(
+                    f"cannot save tensor {stored!r} in {self._writer.path}: ChatGLM joins q_proj, k_proj and v_proj, "
+                    "so quantize all three or none"
+                )
+            tensor = chatglm.join_attention([found[index] for index in range(3)], config)
+            del self._attention[stored]
+        self._writer.add(stored, tensor)
+
+    def _finish(self) -> None:
+        for stored in self._attention:
+            raise PackweightError(f"cannot save tensor {stored!r}: one of q_proj, k_proj and v_proj was not given")
+        if self._chatglm:
+            self._writer.add(chatglm.FREQUENCIES, chatglm.frequencies(self._chatglm))
+        if self._generation_config is not None:
+            self._writer.write_json("generation_config.json", json.loads(self._generation_config.to_json_string()))
+
+
+def _as_half(tensor: Tensor) -> Tensor:
+    """ExLlamaV2 computes in float16. A tensor that would overflow it is left as it is."""
+    if not tensor.is_floating_point() or tensor.is_meta:
+        return tensor
+    half = tensor.to(torch.float16)
+    return half if half.isfinite().all() else tensor

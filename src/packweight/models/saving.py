@@ -1,0 +1,82 @@
+"""pw.save."""
+
+import copy
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packweight.checkpoints.folder.writing import FolderWriter
+from packweight.errors import PackweightError
+from packweight.formats.planar import FLOAT_TYPES
+from packweight.tensor import PackedTensor
+
+
+def save(
+    model_or_state: nn.Module | Mapping[str, Tensor],
+    path: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    extended: bool = False,
+) -> None:
+    """Writes a `.gguf` file, or a folder in the layout of the weights' own ecosystem. A failure changes nothing.
+
+    A `tokenizer` is saved along. `extended` keeps packed the HIGGS layers that transformers cannot load, in a form
+    that only packweight reads; otherwise they are stored dense, with a warning.
+    """
+    if not isinstance(path, str | os.PathLike) or not isinstance(model_or_state, nn.Module | Mapping):
+        raise PackweightError(
+            f"`save` takes a module or a state dict and then a path, not a {type(model_or_state).__name__} "
+            f"and a {type(path).__name__}"
+        )
+    path = Path(path).expanduser()
+    source = getattr(model_or_state, "_orig_mod", model_or_state)  # what torch.compile wraps
+    if getattr(source, "peft_config", None) and any(".base_layer." in name for name in source.state_dict()):
+        raise PackweightError(
+            "this model has adapters; save them alone with its `save_pretrained`, or `merge_and_unload()` them first"
+        )
+    if path.suffix.lower() == ".gguf":
+        from packweight.models.gguf.export import save_gguf
+
+        save_gguf(source, path, **({} if tokenizer is None else {"tokenizer": tokenizer}))
+        return
+    state = dict(source.state_dict(keep_vars=True) if isinstance(source, nn.Module) else source)
+    if hasattr(source, "all_tied_weights_keys") and hasattr(source.config, "model_type"):
+        writer = _model_writer(source, state, path, extended)
+    else:
+        config = json.loads(source.to_json_string()) if hasattr(source, "to_json_string") else None  # diffusers'
+        writer = FolderWriter(path, config, extended)
+        writer.biased = {name.removesuffix(".bias") for name in map(str, state) if name.endswith(".bias")}
+    with writer:
+        for name, tensor in state.items():
+            writer.add(name, tensor)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(writer.folder)
+
+
+def _model_writer(model: Any, state: dict[str, Tensor], path: Path, extended: bool) -> Any:
+    """Also readies `state` for it: tied copies go, and what loading widened gets its stored dtype back."""
+    from packweight.models.folder.writing import ModelWriter
+
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    for tied, origin in model.all_tied_weights_keys.items():
+        if tied in state and state[tied] is state.get(origin):
+            del state[tied]
+    formats = [part.layout.format for t in state.values() if isinstance(t, PackedTensor) for part in t.parts]
+    if stored := next((FLOAT_TYPES[format] for format in formats if format in FLOAT_TYPES), None):
+        state.update({name: _narrowed(tensor, stored) for name, tensor in state.items()})
+    format = next((format for format in formats if format not in FLOAT_TYPES), None)
+    return ModelWriter(path, config, format, model.generation_config if model.can_generate() else None, extended)
+
+
+def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor in `dtype` if that changes no value."""
+    if isinstance(tensor, PackedTensor) or tensor.dtype != torch.float32 or tensor.is_meta:
+        return tensor
+    narrow = tensor.detach().to(dtype)
+    return narrow if torch.equal(narrow.float(), tensor) else tensor
