@@ -13,14 +13,12 @@ def support_adapters(model: nn.Module) -> None:
     packed = _holds_packed_weights(model)
     if packed:
         _watch_for_wrappers()
-        for module in model.modules():
-            _extend_if_peft(module, "", module)
-    # prepare_model_for_kbit_training turns on checkpointing only for models that carry one of a few flags. Of those,
-    # this is the one that nothing else in peft, transformers or accelerate acts on.
-    if packed and hasattr(model, "gradient_checkpointing_enable"):
-        vars(model)["hqq_quantized"] = True
-    elif not packed:
-        vars(model).pop("hqq_quantized", None)
+    for module in model.modules():
+        _extend_if_peft(module, "", module)
+        # prepare_model_for_kbit_training turns on checkpointing only for models that carry one of a few flags.
+        # Of those, this is the one that nothing else in peft, transformers or accelerate acts on.
+        if getattr(type(module), "supports_gradient_checkpointing", False):
+            vars(module)["hqq_quantized"] = packed
 
 
 def _holds_packed_weights(module: nn.Module) -> bool:

@@ -1,0 +1,60 @@
+"""Encoding new values with the format and the options of an existing matrix."""
+
+import itertools
+import json
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packweight.formats.encode import encode
+from packweight.formats.exl2.groups import recover_groups, unify
+from packweight.formats.layout import Layout
+from packweight.formats.matrix import PackedMatrix
+from packweight.formats.planar import FLOAT_TYPES
+
+
+def encode_like(weight: Tensor, old: PackedMatrix) -> PackedMatrix:
+    """An untiled matrix with the values of `weight`, which is finite and has the shape of `old`."""
+    layout = old.layout
+    if layout.codes == "mixed":
+        return _encode_exl2(weight, old)
+    if layout.format in ("nf4", "fp4"):
+        facts = layout.origin_facts()
+        options = {"blocksize": facts.get("blocksize", layout.scale_step), "nested": layout.scales == "nested"}
+        new = encode(_in_scale_type(weight, layout.rounding), layout.format, **options)
+        storage = {"storage": facts["storage"]} if "storage" in facts else {}
+        return replace(new, layout=replace(new.layout, origin=json.dumps(new.layout.origin_facts() | storage)))
+    return encode(_in_scale_type(weight, layout.scales), layout.format, **_rotation_options(layout))
+
+
+def _in_scale_type(weight: Tensor, name: str) -> Tensor:
+    """Encoders take the type of their scales, and of their rounding, from the weight."""
+    dtype = FLOAT_TYPES.get(name, weight.dtype)
+    limit = torch.finfo(dtype).max
+    return weight if dtype == weight.dtype else weight.to(dtype).clamp_(-limit, limit)
+
+
+def _rotation_options(layout: Layout) -> dict[str, Any]:
+    if not layout.rotation:
+        return {}
+    p = 2 if layout.codes.startswith("pair") else 1
+    return {"p": p, "group_size": layout.scale_step, "hadamard_size": layout.rotation}
+
+
+def _encode_exl2(weight: Tensor, old: PackedMatrix) -> PackedMatrix:
+    if weight.dim() == 2:
+        return encode(weight, "exl2", recipe=_exl2_recipe(old))
+    experts = unify([_encode_exl2(expert, old.expert(index)) for index, expert in enumerate(weight)])
+    tables = [expert.shared for expert in experts if expert.shared is not None]
+    return replace(experts[0], rows=torch.stack([expert.rows for expert in experts]), shared=torch.stack(tables))
+
+
+def _exl2_recipe(old: PackedMatrix) -> list[tuple[int, float, int]]:
+    recipe = []
+    for bits, run in itertools.groupby(recover_groups(old)[0], key=lambda group: group.bits):
+        sizes = [group.size for group in run]
+        # A recipe's shares are rounded up to whole groups, so each errs a little on the low side.
+        recipe.append((bits, sum(sizes) / old.layout.columns * (1 - 1e-9), sizes[0]))
+    return recipe
