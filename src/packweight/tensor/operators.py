@@ -67,7 +67,8 @@ def _empty_rows(ids: Tensor, data: Any, layouts: str, shape: Sequence[int], dtyp
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, weight, _, m_sizes, ctx.transposed, exact = inputs
     ctx.exact = exact or is_exact()  # backward may run on another thread, or after the block has ended
-    ctx.save_for_backward(weight, m_sizes)
+    # The same bytes in another wrapper: Module.to swaps packed parameters, and refuses those that a graph holds.
+    ctx.save_for_backward(weight.with_parts(weight.parts), m_sizes)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

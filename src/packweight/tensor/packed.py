@@ -1,6 +1,8 @@
 """A quantized weight as a tensor."""
 
 import math
+import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -147,7 +149,8 @@ class PackedTensor(Tensor):
             if result is not NotImplemented:
                 return result
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            return tuple(map(_unlinked, result)) if type(result) is tuple else _unlinked(result)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -155,6 +158,11 @@ class PackedTensor(Tensor):
             with torch.inference_mode(False), torch.no_grad():  # torch wants a view of a normal tensor to be normal
                 return _dispatch(func, args, kwargs or {})
         return _dispatch(func, args, kwargs or {})
+
+
+def _unlinked(result: Any) -> Any:
+    """A view holds its base, which would keep the base's bytes alive and stop Module.to from swapping it."""
+    return result.detach() if type(result) is PackedTensor and result._is_view() else result
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -175,15 +183,22 @@ def _run_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise PackweightError(
                 f"{func} cannot write to a packed weight; change `weight.dequantize()` and `weight.copy_()` the result"
             )
-    if func.overloadpacket not in _warned:
+    # A norm or a bias is no larger than the activations that it meets.
+    is_large = any(is_packed(value) and value.dim() > 1 for value in tree_leaves((args, kwargs)))
+    if is_large and func.overloadpacket not in _warned:
         _warned.add(func.overloadpacket)
         warnings.warn(
             f"{func.overloadpacket} has no packed form for these arguments, so it reads a dense copy of the weight; "
             "call `weight.dequantize()` where that is intended",
-            stacklevel=2,
+            stacklevel=_levels_to_caller(),
         )
     args, kwargs = tree_map_only(PackedTensor, decode, (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _levels_to_caller() -> int:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, name in enumerate(modules, 1) if not name.startswith(("torch.", __package__))), 1)
 
 
 def is_packed(value: Any) -> bool:

@@ -9,7 +9,7 @@ from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
 
 from packweight import kernels
 from packweight.errors import PackweightError
-from packweight.tensor import compute, operators
+from packweight.tensor import compute, low_rank, operators
 from packweight.tensor.packed import PackedTensor, decode, is_packed
 from packweight.tensor.parts import flatten
 from packweight.tensor.table import function, operator
@@ -40,9 +40,9 @@ def multiply_bytes(
 
 @function(F.linear, aten.linear.default)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if type(weight) is not PackedTensor or type(input) is PackedTensor or type(bias) is PackedTensor:
+    if type(weight) is not PackedTensor or type(input) is PackedTensor:
         return NotImplemented
-    return _multiply(input, weight, bias, None, False)
+    return _multiply(input, weight, bias.dequantize() if type(bias) is PackedTensor else bias, None, False)
 
 
 @function(torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -58,6 +58,14 @@ def matmul_with_bias(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) 
     if options or not isinstance(mat2, PackedTensor) or is_packed(input) or is_packed(mat1):
         return NotImplemented
     return _multiply(mat1, mat2, input, None, True) if input.shape == mat2.shape[1:] else NotImplemented
+
+
+@function(F.multi_head_attention_forward)
+def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
+    """Its projections bypass `linear` above, and torch broadcasts the weight over an input that is not contiguous."""
+    contiguous = {id(x): x.contiguous() for x in (query, key, value)}  # it compares the three by identity
+    with torch._C.DisableTorchFunctionSubclass():
+        return F.multi_head_attention_forward(*(contiguous[id(x)] for x in (query, key, value)), *args, **options)
 
 
 @operator(aten.mm.default, aten.mv.default)
@@ -88,11 +96,20 @@ def bmm(x: Tensor, weight: Tensor) -> Any:
     return multiply_bytes(x.flatten(0, 1), weight, None, m_sizes, True, False).unflatten(0, x.shape[:2])
 
 
+@function(torch.baddbmm, Tensor.baddbmm)
+def add_low_rank(input: Tensor, batch1: Tensor, batch2: Tensor, **options: Any) -> Any:
+    """peft's LoRA on a stack of experts."""
+    lazy = low_rank.add_product(input, batch1, batch2, **options)
+    return NotImplemented if lazy is None else lazy
+
+
 def grouped_linear(x: Tensor, weight: Tensor, m_sizes: Tensor) -> Tensor:
     """`x @ weight[expert].T` for each expert's `m_sizes[expert]` consecutive rows of x, in the dtype of x.
 
     `weight` is [experts, out, in], packed or dense.
     """
+    if isinstance(weight, low_rank.LowRankSum):
+        return weight.grouped_linear(x, m_sizes)
     m_sizes = torch.as_tensor(m_sizes)
     if x.dim() != 2 or weight.dim() != 3 or m_sizes.shape != weight.shape[:1] or x.shape[1] != weight.shape[2]:
         raise PackweightError(
@@ -108,8 +125,7 @@ def grouped_linear(x: Tensor, weight: Tensor, m_sizes: Tensor) -> Tensor:
     counts = m_sizes.tolist()
     if min(counts) < 0 or sum(counts) != len(x):
         raise PackweightError(f"m_sizes must be counts that add up to the input's {len(x)} rows, not {counts}")
-    groups = zip(x.split(counts), weight.unbind(), strict=True)
-    return torch.cat([F.linear(rows, expert.to(x.dtype)) for rows, expert in groups]).to(x.dtype)
+    return low_rank.dense_grouped_linear(x, weight.to(x.dtype), m_sizes).to(x.dtype)
 
 
 @function(F.embedding)
@@ -136,6 +152,19 @@ def gather_rows(weight: PackedTensor, ids: Tensor, *gradient_options: Any) -> An
     if weight.transposed or weight.dim() != 2:
         return NotImplemented
     return operators.gather(ids, *flatten(weight.parts), weight.shape, weight.dtype)
+
+
+def _on_an_alias(original: Any) -> None:
+    """torch's own derivatives save their weight, and Module.to refuses to swap a parameter that a graph holds."""
+
+    @function(original)
+    def call(*args: Any, **options: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return original(*(arg.detach() if is_packed(arg) else arg for arg in args), **options)
+
+
+for _name in ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "mm", "bmm"):
+    _on_an_alias(getattr(torch, _name))
 
 
 @operator(aten.convolution.default)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from packweight.errors import PackweightError
 from packweight.formats.encode import encode, format_name
-from packweight.formats.matrix import PackedMatrix
+from packweight.formats.reencode import encode_like
 from packweight.tensor.manners import clone, to
 from packweight.tensor.packed import DTYPES, PackedTensor, decode
 from packweight.tensor.parts import arrange, joined_shape, spans
@@ -36,29 +36,26 @@ def quantize(tensor: Tensor, format: str, **options: Any) -> PackedTensor:
     if tensor.is_meta:
         raise PackweightError("a tensor on the meta device has no values to quantize; load it first")
     dense = tensor.dequantize(torch.float32) if isinstance(tensor, PackedTensor) else tensor.detach()
-    matrix = _encode(dense.flatten(1) if dense.dim() > 3 else dense, name, options)
+    matrix = encode(_encodable(dense.flatten(1) if dense.dim() > 3 else dense, name), name, **options)
     return to(PackedTensor([matrix], tensor.shape, tensor.dtype), device=tensor.device).tiled()
 
 
-def _encode(dense: Tensor, name: str, options: dict[str, Any]) -> PackedMatrix:
+def _encodable(dense: Tensor, name: str) -> Tensor:
     dense = dense.float() if dense.dtype == torch.float64 else dense
     if not all(map(math.isfinite, dense.aminmax())):
         raise PackweightError(f"a weight with NaN or infinite values cannot be quantized to {name}; repair it first")
-    return encode(dense.contiguous(), name, **options)
-
-
-def _encode_like(dense: Tensor, part: PackedMatrix) -> PackedMatrix:
-    layout = part.layout
-    options = {"bits": min(max(8 * layout.row_bytes / layout.columns, 2.2), 8.0)} if layout.codes == "mixed" else {}
-    return arrange(_encode(dense, layout.format, options), layout.tiled)
+    return dense.contiguous()
 
 
 def requantized(weight: PackedTensor, dense: Tensor) -> PackedTensor:
     """A new tensor with the values of `dense`, each part in the format that it has in `weight`."""
-    dense = dense.detach().to(weight.device).expand(weight.shape)
+    dense = _encodable(dense.detach().to(weight.device, torch.float32), weight.format).expand(weight.shape)
     values, shape = (dense.mT if weight.transposed else dense).flatten(), joined_shape(weight.parts)
     rows = F.pad(values, (0, math.prod(shape) - len(values))).view(shape)
-    parts = [_encode_like(rows[..., start:stop, :], part) for part, start, stop in spans(weight.parts)]
+    parts = [
+        arrange(encode_like(rows[..., start:stop, :].contiguous(), part), part.layout.tiled)
+        for part, start, stop in spans(weight.parts)
+    ]
     return to(weight.with_parts(parts), device=weight.device)
 
 

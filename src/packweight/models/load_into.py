@@ -1,0 +1,159 @@
+"""Loads a checkpoint into any module, with its weights packed."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from packweight.checkpoints.source import Source, open_checkpoint
+from packweight.errors import PackweightError
+from packweight.models.adapters import support_adapters
+from packweight.models.diffusion import renamed_for_diffusers
+from packweight.models.experts import use_packed_experts
+from packweight.models.matching import Match, Slot, find_slots, match
+from packweight.tensor import PackedTensor
+from packweight.tensor.packed import DTYPES
+from packweight.tensor.parts import flatten
+
+Module = TypeVar("Module", bound=nn.Module)
+
+KNOWN_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
+# Parameters that are added to activations, not multiplied with them, would be decoded whole at every use.
+_ADDED = re.compile("bias|table|modulation|pos_|position")
+
+
+def load_into(
+    module: Module,
+    source: Source | Mapping[str, Tensor],
+    *,
+    prefix: str | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    **hub: Any,
+) -> Module:
+    """Replaces every parameter and stored buffer of `module`, and returns it. If it fails, nothing has changed.
+
+    With `prefix`, only names that start with it are used, without it. Each tensor takes the dtype and device of the one
+    that it replaces (the CPU for meta) unless `dtype` or `device` is given.
+    """
+    if not isinstance(module, nn.Module):
+        raise PackweightError(f"load_into takes a torch.nn.Module and then a source, not {type(module).__name__}")
+    if dtype is not None and dtype not in DTYPES:
+        raise PackweightError(f"dtype should be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
+    if isinstance(source, Mapping):
+        if hub or not all(isinstance(name, str) and isinstance(value, Tensor) for name, value in source.items()):
+            raise PackweightError("a state dict maps names to tensors, and takes only prefix, dtype and device")
+        checkpoint, where, names, read = None, "the state dict", list(source), source.__getitem__
+    else:
+        checkpoint = open_checkpoint(source, **hub)
+        where, names, read = str(checkpoint.path), list(checkpoint.tensors), checkpoint.read
+    slots = find_slots(module)
+    prefix = _choose_prefix(prefix, names, slots, where)
+    state = {name.removeprefix(prefix): read(name) for name in names if name.startswith(prefix)}
+    stored_names = {_storage(tensor): prefix + name for name, tensor in state.items()}
+
+    found = _best_match(module, slots, state, where)
+    values: dict[int, Tensor] = {}
+    for name, tensor in found.tensors.items():
+        if id(tensor) not in values:
+            values[id(tensor)] = _prepare(tensor, slots[name], dtype, device, _stays_float32(module, name))
+            if checkpoint and _storage(tensor) in stored_names:
+                checkpoint.release(stored_names[_storage(tensor)])
+    computed = _computed_buffers(module, slots, device)
+
+    for name, tensor in found.tensors.items():
+        setattr(slots[name].owner, slots[name].attribute, values[id(tensor)])
+    for name, buffer in computed.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, buffer)
+    use_packed_experts(module)
+    support_adapters(module)
+    return module
+
+
+def _choose_prefix(prefix: str | None, names: list[str], slots: dict[str, Slot], where: str) -> str:
+    if prefix is None:
+        foreign = [known for known in KNOWN_PREFIXES if not any(name.startswith(known) for name in slots)]
+        return next((known for known in foreign if any(name.startswith(known) for name in names)), "")
+    if prefix and not any(name.startswith(prefix) for name in names):
+        starts = sorted({name.partition(".")[0] for name in names})[:20]
+        raise PackweightError(f"no name in {where} starts with {prefix!r}; they start with {', '.join(starts)}")
+    return f"{prefix}." if any(name.startswith(f"{prefix}.") for name in names) else prefix
+
+
+def _storage(tensor: Tensor) -> int:
+    return (flatten(tensor.parts)[0][0] if isinstance(tensor, PackedTensor) else tensor).untyped_storage().data_ptr()
+
+
+def _best_match(module: nn.Module, slots: dict[str, Slot], state: dict[str, Tensor], where: str) -> Match:
+    state = {
+        name: tensor.dequantize() if isinstance(tensor, PackedTensor) and tensor.dim() < 2 else tensor
+        for name, tensor in state.items()
+    }
+    best, notes = match(module, slots, state), []
+    if best.missing:
+        for renamed in renamed_for_diffusers(module, state, notes):
+            best = min(best, match(module, slots, renamed), key=Match.problem_count)
+            if not best.problem_count():
+                break
+    if best.problem_count():
+        raise PackweightError(
+            "\n".join(
+                [f"{where} does not fit this {type(module).__name__}, which is unchanged.", *best.report(), *notes[:1]]
+            )
+            + "\nSelect a part with prefix=, or rename the entries of packweight.load(source) and pass that dict."
+        )
+    return best
+
+
+def _stays_float32(module: nn.Module, name: str) -> bool:
+    return any(part in name.split(".") for part in getattr(module, "_keep_in_fp32_modules", None) or ())
+
+
+def _prepare(tensor: Tensor, slot: Slot, dtype: torch.dtype | None, device: Any, stays_float32: bool) -> Tensor:
+    old = slot.tensor
+    device = device or ("cpu" if old.is_meta else old.device)
+    dtype = old.dtype if dtype is None or not old.is_floating_point() else torch.float32 if stays_float32 else dtype
+    if isinstance(tensor, PackedTensor) and _multiplies(slot) and dtype in DTYPES:
+        packed: Any = tensor.to(device, dtype)
+        return nn.Parameter(packed.tiled())
+    dense = tensor.dequantize(torch.float32) if isinstance(tensor, PackedTensor) else tensor.detach()
+    dense = dense.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    return nn.Parameter(dense, old.requires_grad) if isinstance(old, nn.Parameter) else dense
+
+
+def _multiplies(slot: Slot) -> bool:
+    is_matrix = isinstance(slot.tensor, nn.Parameter) and slot.tensor.dim() > 1
+    if not is_matrix or "Norm" in type(slot.owner).__name__ or _ADDED.search(slot.attribute):
+        return False
+    return slot.attribute == "weight" or len(slot.tensor) > 1
+
+
+def _computed_buffers(module: nn.Module, slots: dict[str, Slot], device: Any) -> dict[str, Tensor]:
+    """Buffers that no checkpoint stores, such as rotary frequencies. Those left on the meta device are built again."""
+    buffers = {name: value for name, value in module.named_buffers(remove_duplicate=False) if name not in slots}
+    if empty := [name for name, value in buffers.items() if value.is_meta]:
+        rebuilt = _buffers_of_a_twin(module)
+        if not rebuilt.keys() >= set(empty):
+            raise PackweightError(
+                f"the buffers {', '.join(empty)} are on the meta device, and checkpoints do not store them; "
+                "build the module under accelerate.init_empty_weights(), which leaves buffers real"
+            )
+        buffers |= {name: rebuilt[name] for name in empty}
+    return {name: value.to(device) for name, value in buffers.items()}
+
+
+def _buffers_of_a_twin(module: Any) -> dict[str, Tensor]:
+    """transformers and diffusers models can be built again from their config, here without their parameters."""
+    build = getattr(module, "_from_config", None) or getattr(module, "from_config", None)
+    if build is None or not hasattr(module, "config"):
+        return {}
+
+    def leave_empty(owner: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter:
+        return value if value.is_meta else nn.Parameter(value.to("meta"), value.requires_grad)
+
+    with torch.device("cpu"), register_module_parameter_registration_hook(leave_empty):
+        return dict(build(module.config).named_buffers(remove_duplicate=False))
