@@ -1,7 +1,7 @@
 """Which weight of a model gets which format. The GGUF mixes choose the same types as llama.cpp's quantizer."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -221,13 +221,17 @@ def plan_formats(
 
     heads = _count(config, "num_attention_heads") or 1
     heads_per_kv = heads // (_count(config, "num_key_value_heads") or heads)
-    layers = _count(config, "num_hidden_layers") or 1 + max(map(_layer, roles), default=0)
+    layers = layer_count(roles, config)
     experts = _count(config, "num_local_experts") or _count(config, "num_experts")
     plan = {}
     for name, role in roles.items():
         place = _Place(_layer(name), layers, heads_per_kv, experts, has_importance)
         plan[name] = fitting_type(_choose(format, role, shapes[name], place), shapes[name][-1])
     return plan
+
+
+def layer_count(names: Iterable[str], config: Mapping[str, Any]) -> int:
+    return _count(config, "num_hidden_layers") or 1 + max(map(_layer, names), default=0)
 
 
 def _choose(format: str, role: str, shape: Sequence[int], place: _Place) -> str:

@@ -1,0 +1,15 @@
+"""Which tensors of a language model's GGUF file may be quantized."""
+
+import re
+from collections.abc import Sequence
+
+# llama.cpp multiplies with these in float32, or not at all.
+_NO_MATRIX = re.compile(
+    r"_norm\.weight|ffn_gate_inp|position_embd|token_types|conv|attn_rel_b|rel_pos|patch_embd|altup|laurel"
+    r"|per_layer_model_proj|time_mix_(first|[wvag]\d|decay_w|lerp)"
+)
+
+
+def is_matrix(name: str, shape: Sequence[int]) -> bool:
+    """Whether llama.cpp accepts a quantized tensor under this name."""
+    return len(shape) in (2, 3) and shape[-2] > 1 and name.endswith("weight") and not _NO_MATRIX.search(name)

@@ -1,0 +1,58 @@
+"""What the writers of both containers share while a checkpoint streams through them."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from packweight.checkpoints.base import Checkpoint
+from packweight.errors import PackweightError
+from packweight.tensor import PackedTensor
+
+FLOAT_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+Tensors = Iterable[tuple[str, Tensor]]
+# Told how many values are done, and how many there are.
+Report = Callable[[int, int], None]
+
+
+def stored_tensors(checkpoint: Checkpoint, names: dict[str, str] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor, or those in `names` under their new names. Its pages are released when the next is asked for."""
+    for name, new_name in (names or {name: name for name in checkpoint.tensors}).items():
+        yield new_name, checkpoint.read(name)
+        checkpoint.release(name)
+
+
+def reported(tensors: Tensors, checkpoint: Checkpoint, report: Report) -> Iterator[tuple[str, Tensor]]:
+    done, total = 0, sum(math.prod(info.shape) for info in checkpoint.tensors.values())
+    report(done, total)
+    for name, tensor in tensors:
+        yield name, tensor
+        done += tensor.numel()
+        report(min(done, total), total)
+    report(total, total)
+
+
+@contextlib.contextmanager
+def blaming(checkpoint: Checkpoint, name: str) -> Iterator[None]:
+    try:
+        yield
+    except PackweightError as error:
+        raise PackweightError(f"{checkpoint.path}: tensor {name!r}: {error}. Nothing was written") from error
+
+
+def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The finite values of a tensor. Without `dtype`, a packed or 8-bit one gives float32."""
+    if isinstance(tensor, PackedTensor):
+        tensor = tensor.dequantize(torch.float32)
+    if not tensor.is_floating_point() or not tensor.numel():
+        return tensor
+    tensor = tensor if tensor.dtype in FLOAT_DTYPES.values() else tensor.float()
+    extremes = torch.stack(tensor.aminmax())
+    if not extremes.isfinite().all():
+        raise PackweightError("it holds NaN or infinity; repair the source, or fetch it again")
+    if not extremes.to(dtype or tensor.dtype).isfinite().all():
+        raise PackweightError(f"its values overflow {dtype}; use bf16")
+    return tensor.to(dtype or tensor.dtype)

@@ -1,0 +1,110 @@
+import json
+import shutil
+
+import pytest
+import torch
+from gguf_contents import contents
+from support import DATA, relative_error
+from tiny_models import logits, tiny_model
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import packweight as pw
+
+MODELS = DATA / "gguf/models"
+NAMES = sorted(path.stem for path in MODELS.glob("*.gguf"))
+TEXT = "It's 2024: the  theatre's other lanterns,\nthe 1234 others"
+
+pytestmark = pytest.mark.filterwarnings("ignore:the GGUF file gets no tokenizer")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_loaded_model_saves_back(name, tmp_path):
+    pw.save(pw.from_pretrained(MODELS / f"{name}.gguf", torch.bfloat16), tmp_path / "saved.gguf")
+    assert contents(tmp_path / "saved.gguf") == contents(MODELS / f"{name}.gguf")
+
+
+def test_changes_after_loading_are_saved(tmp_path):
+    model = pw.from_pretrained(MODELS / "qwen3.gguf")
+    model.model.norm.weight.data += 1
+    model.config.max_position_embeddings = 77
+    pw.save(model, tmp_path / "saved.gguf")
+    again = pw.from_pretrained(tmp_path / "saved.gguf")
+    assert again.config.max_position_embeddings == 77
+    assert torch.equal(again.model.norm.weight, model.model.norm.weight)
+
+
+def test_the_source_file_may_be_gone(tmp_path):
+    model = pw.from_pretrained(shutil.copy(MODELS / "llama.gguf", tmp_path))
+    (tmp_path / "llama.gguf").unlink()
+    pw.save(model, tmp_path / "saved.gguf")
+    assert contents(tmp_path / "saved.gguf") == contents(MODELS / "llama.gguf")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_new_model_gets_the_converters_keys_and_tensors(name, tmp_path):
+    config = AutoConfig.for_model(**json.loads((MODELS / f"{name}.config.json").read_text()))
+    pw.save(AutoModelForCausalLM.from_config(config), tmp_path / "new.gguf")
+    (ours, _), (theirs, _) = contents(tmp_path / "new.gguf"), contents(MODELS / f"{name}.gguf")
+    settings = [key for key in theirs if key.startswith(theirs["general.architecture"][1] + ".") and key in ours]
+    assert len(settings) >= 6
+    assert {key: ours[key] for key in settings} == {key: theirs[key] for key in settings}
+    shapes = [
+        {name: tensor["shape"] for name, tensor in pw.read_metadata(path)["tensors"].items()}
+        for path in (tmp_path / "new.gguf", MODELS / f"{name}.gguf")
+    ]
+    assert shapes[0] == shapes[1]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2_moe", "gpt_oss", "gpt2", "gemma2"])
+def test_a_quantized_model_gives_the_same_logits_after_saving(model_type, tmp_path):
+    model = pw.quantize_model(tiny_model(model_type), "q5_0")
+    pw.save(model, tmp_path / "x.gguf")
+    with pw.precision("exact"):
+        assert relative_error(logits(pw.from_pretrained(tmp_path / "x.gguf")), logits(model)) < 1e-5
+
+
+def test_an_unlisted_architecture_keeps_its_own_names(tmp_path):
+    model = pw.quantize_model(tiny_model("starcoder2"), "q8_0")
+    with pytest.warns(UserWarning, match="only packweight reads"):
+        pw.save(model, tmp_path / "x.gguf")
+    with pw.precision("exact"):
+        assert relative_error(logits(pw.from_pretrained(tmp_path / "x.gguf")), logits(model)) < 1e-5
+
+
+def trained_tokenizer(kind):
+    specials = ["<unk>", "<s>", "</s>"]
+    if kind == "llama":
+        backend = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")])
+        trainer = trainers.BpeTrainer(vocab_size=50, special_tokens=specials)
+    elif kind == "t5":
+        backend = Tokenizer(models.Unigram())
+        backend.pre_tokenizer = pre_tokenizers.Metaspace()
+        trainer = trainers.UnigramTrainer(vocab_size=50, special_tokens=specials, unk_token="<unk>")
+    else:
+        backend = Tokenizer(models.BPE())
+        first = {"smollm": [pre_tokenizers.Digits(True)], "odd": [pre_tokenizers.Split("e", "isolated")]}.get(kind, [])
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*first, pre_tokenizers.ByteLevel(add_prefix_space=False)])
+        trainer = trainers.BpeTrainer(vocab_size=70, special_tokens=specials)
+    backend.train_from_iterator([TEXT], trainer)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    templates = {"default": "{{ messages[0].content }}", "tool_use": "tools"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=templates)
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "smollm", "llama", "t5"])
+def test_the_tokenizer_is_saved_along(kind, tmp_path):
+    tokenizer = trained_tokenizer(kind)
+    pw.save(tiny_model("llama"), tmp_path / "x.gguf", tokenizer=tokenizer)
+    keys, saved = pw.read_metadata(tmp_path / "x.gguf")["metadata"], pw.load_tokenizer(tmp_path / "x.gguf")
+    assert kind in (keys["tokenizer.ggml.model"], keys["tokenizer.ggml.pre"])
+    assert len(keys["tokenizer.ggml.tokens"]) == 96
+    for text in (TEXT, TEXT[::-1], "the other 4321 lanterns"):
+        assert saved.encode(text) == tokenizer.encode(text)
+    assert saved.chat_template == tokenizer.chat_template
+
+
+def test_a_tokenizer_that_llama_cpp_would_cut_differently_is_refused(tmp_path):
+    with pytest.raises(pw.PackweightError, match="cuts text by rules"):
+        pw.save(tiny_model("llama"), tmp_path / "x.gguf", tokenizer=trained_tokenizer("odd"))
