@@ -1,0 +1,97 @@
+"""The few instructions that Triton has no name for, each beside a portable form for the interpreter and for AMD."""
+
+import torch
+import triton
+import triton.language as tl
+from triton import knobs
+from triton.language import constexpr, tensor
+
+_INTERPRETED = constexpr(knobs.runtime.interpret)
+PTX = constexpr(not knobs.runtime.interpret and torch.version.hip is None)
+BIAS = constexpr(32768.0)
+
+
+@triton.jit
+def permute_bytes(low: tensor, high: tensor, selectors: tensor) -> tensor:
+    """Byte i of the result is byte `nibble i of selectors` (0 to 7) of the two words. Any of them may be a constant."""
+    low, high, selectors = tl.cast(low, tl.uint32), tl.cast(high, tl.uint32), tl.cast(selectors, tl.uint32)
+    if PTX:
+        operands = [low, high, selectors]
+        result = tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32, True, 1)
+    else:
+        source = high.to(tl.uint64) << 32 | low
+        result = tl.cast(0, tl.uint32)
+        for i in tl.static_range(4):
+            result |= ((source >> ((selectors >> 4 * i & 7) << 3)).to(tl.uint32) & 255) << 8 * i
+    return result
+
+
+@triton.jit
+def byte_of(word: tensor, BYTE: constexpr) -> tensor:
+    """One instruction, where a shift and a mask are two."""
+    return permute_bytes(word, 0, 0x4440 + BYTE) if PTX else word >> 8 * BYTE & 255
+
+
+@triton.jit
+def biased_byte(word: tensor, BYTE: constexpr) -> tensor:
+    """The float `BIAS + byte`. The byte is placed in the mantissa, because converting integers is slow."""
+    # With the operands the other way round, the assembler reloads the selector before most uses.
+    bits = permute_bytes(0x47000000, word, 0x3040 + 16 * BYTE) if PTX else (word >> 8 * BYTE & 255) << 8 | 0x47000000
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def byte_as_float(word: tensor, BYTE: constexpr, zero: tensor) -> tensor:
+    return biased_byte(word, BYTE) - (BIAS + zero)
+
+
+@triton.jit
+def prefetch(pointer: tensor) -> None:
+    """Starts moving the memory at these addresses into the L2 cache."""
+    if PTX:
+        address = [pointer.to(tl.int64, bitcast=True)]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", address, tl.int32, False, 1)
+    elif _INTERPRETED:
+        tl.load(pointer)  # so that tests see the addresses
+
+
+@triton.jit
+def fetch(pointer: tensor, WORDS: constexpr) -> tl.tuple:
+    """1, 2 or 4 aligned words that each thread reads for itself, through the L1 cache.
+
+    Triton would deal a `tl.load` of these addresses to other threads, and pass the results through shared memory.
+    """
+    if PTX:
+        address = [pointer.to(tl.int64, bitcast=True)]
+        if WORDS == 1:
+            words = (tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", address, tl.uint32, True, 1),)
+        elif WORDS == 2:
+            words = tl.inline_asm_elementwise(
+                "ld.global.nc.v2.b32 {$0, $1}, [$2];", "=r,=r,l", address, (tl.uint32, tl.uint32), True, 1
+            )
+        else:
+            words = tl.inline_asm_elementwise(
+                "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];",
+                "=r,=r,=r,=r,l",
+                address,
+                (tl.uint32, tl.uint32, tl.uint32, tl.uint32),
+                True,
+                1,
+            )
+    else:
+        words = ()
+        for i in tl.static_range(WORDS):
+            words += (tl.load(pointer.to(tl.pointer_type(tl.uint32)) + i),)
+    return words
+
+
+@triton.jit
+def narrowed(value: tensor, DTYPE: constexpr) -> tensor:
+    """float32 to the nearest value of DTYPE."""
+    if DTYPE.is_bf16() and _INTERPRETED:  # the interpreter's own conversion truncates
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = value.to(DTYPE)
+    return result

@@ -1,0 +1,133 @@
+"""What every loop does with a decoder: find rows, decode spans of them, and join the spans into a tile."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from packweight.formats import tiling
+from packweight.kernels.triton.fields import Cursor, Tables, advance, element, half, single, table_entry, word
+from packweight.kernels.triton.instructions import BIAS, biased_byte, byte_as_float, narrowed, prefetch
+from packweight.kernels.triton.operands import Weight
+
+TILE_ROWS = constexpr(tiling.TILE_ROWS)
+_LINE_BYTES = constexpr(64)
+
+
+@triton.jit
+def find_rows(weight: Weight, expert: tensor, row: tensor, FORM: constexpr) -> Cursor:
+    """A cursor [1, rows] at the start of these rows. Others stand in for rows past the end, so no load is masked."""
+    row = row[None, :]
+    if FORM.whole_tiles:
+        stride = tl.cast(TILE_ROWS, tl.int32)
+        lane = row % TILE_ROWS
+        tiles = weight.rows // TILE_ROWS
+        first = (tl.cast(expert, tl.int64) * tiles + tl.minimum(row // TILE_ROWS, tiles - 1)) * TILE_ROWS
+    else:
+        row = tl.minimum(row, weight.rows - 1)
+        stride = tl.where(row < weight.tiled_rows, TILE_ROWS, 1)
+        lane = row & (stride - 1)
+        first = tl.cast(expert, tl.int64) * weight.rows + (row - lane)
+    ALIGNED: constexpr = tl.uint32 if FORM.alignment == 4 else tl.uint16 if FORM.alignment == 2 else tl.uint8
+    return Cursor((weight.data + first * weight.row_bytes).to(tl.pointer_type(ALIGNED)), stride, lane)
+
+
+@triton.jit
+def prefetch_spans(
+    weight: Weight, expert: tensor, row: tensor, span: tensor, ROWS: constexpr, SPANS: constexpr, FORM: constexpr
+) -> None:
+    """Asks for the blocks of ROWS rows from `row` and SPANS spans from `span`, which are contiguous in each tile.
+
+    The assembler moves loads down to their uses to save registers, so by themselves few of them are in flight.
+    """
+    if FORM.whole_tiles and FORM.block_bytes > 0:
+        LINES: constexpr = max(SPANS // FORM.parts, 1) * FORM.block_bytes * TILE_ROWS // _LINE_BYTES + 1
+        line = tl.minimum(tl.arange(0, triton.next_power_of_2(LINES)), LINES - 1)
+        offset = (weight.header_bytes + span // FORM.parts * FORM.block_bytes) * TILE_ROWS + line * _LINE_BYTES
+        tiles = find_rows(weight, expert, row + TILE_ROWS * tl.arange(0, ROWS // TILE_ROWS), FORM).pointer
+        prefetch(tiles.to(tl.pointer_type(tl.uint8)) + tl.minimum(offset, weight.row_bytes * TILE_ROWS - 1)[:, None])
+
+
+@triton.jit
+def _header_scale(weight: Weight, row: Cursor, shared: tensor, index: tensor, FORM: constexpr) -> tensor:
+    if FORM.scales == "f32":
+        scale = single(word(row, 4 * index))
+    elif FORM.scales == "f16":
+        scale = half(element(row, 0, index, 16))
+    elif FORM.scales == "bf16":
+        scale = single(element(row, 0, index, 16) << 16)
+    elif FORM.scales == "nested":
+        code = element(row, weight.scale_codes_at, index, 8) & 255
+        factor = single(word(row, 4 + 4 * (index // (FORM.nested_step // FORM.scale_step))))
+        scale = table_entry(shared + weight.scale_table_at, code) * factor + single(word(row, 0))
+    else:
+        root = (element(row, 0, index, 4) & 15).to(tl.float32) + 1
+        scale = (root * root * table_entry(shared + weight.scale_table_at, index)).to(tl.float16).to(tl.float32)
+    return scale
+
+
+@triton.jit
+def decode_spans(
+    weight: Weight, expert: tensor, row: Cursor, span: tensor, DECODER: constexpr, FORM: constexpr
+) -> tl.tuple:
+    """The decoder's results [spans, rows] and the header's scales. The last span stands in for any after it."""
+    span = tl.minimum(span, weight.spans - 1)[:, None]
+    shared = weight.shared.to(tl.pointer_type(tl.int32)) + tl.cast(expert, tl.int64) * weight.shared_words
+    tables = Tables(shared, shared + weight.runs_at, (weight.row_bytes - weight.header_bytes) // 4 - 1)
+    block = advance(row, weight.header_bytes + span // FORM.parts * FORM.block_bytes)
+    codes, zero, scales, offsets = DECODER(block, span & FORM.parts - 1, tables)
+    header = ()
+    if FORM.scales != "none":
+        for column in tl.static_range(0, constexpr(FORM.span), constexpr(FORM.scale_step)):
+            header += (_header_scale(weight, row, shared, (span * FORM.span + column) // FORM.scale_step, FORM),)
+    return codes, zero, scales, offsets, header
+
+
+@triton.jit
+def span_values(decoded: tl.tuple, FORM: constexpr) -> tl.tuple:
+    """The float32 weights of decode_spans, one tensor for each column of a span."""
+    codes, zero, scales, offsets, header = decoded
+    values = ()
+    for i in tl.static_range(constexpr(FORM.span)):
+        value = codes[i] if len(codes) == FORM.span else byte_as_float(codes[i // 4], i % 4, zero)
+        if len(offsets) > 0:
+            value = tl.fma(value, scales[i * len(scales) // FORM.span], offsets[i * len(offsets) // FORM.span])
+        elif len(scales) > 0:
+            value *= scales[i * len(scales) // FORM.span]
+        if len(header) > 0:
+            value *= header[i * len(header) // FORM.span]
+        if FORM.exact and FORM.rounding != "f32":
+            value = narrowed(value, tl.float16 if FORM.rounding == "f16" else tl.bfloat16).to(tl.float32)
+        values += (value,)
+    return values
+
+
+@triton.jit
+def _quick_values(decoded: tl.tuple, FORM: constexpr) -> tl.tuple:
+    """span_values of integer codes in one multiply-add each, with an error of up to 1/512 of a step between codes."""
+    codes, zero, scales, offsets, header = decoded
+    GROUPS: constexpr = max(len(scales), len(header))
+    values = ()
+    for group in tl.static_range(GROUPS):
+        scale = scales[group * len(scales) // GROUPS] if len(scales) > 0 else 1.0
+        if len(header) > 0:
+            scale *= header[group * len(header) // GROUPS]
+        offset = tl.fma(scale, -(BIAS + zero), offsets[group] if len(offsets) > 0 else 0.0)
+        for i in tl.static_range(group * FORM.span // GROUPS, (group + 1) * FORM.span // GROUPS):
+            values += (tl.fma(biased_byte(codes[i // 4], i % 4), scale, offset),)
+    return values
+
+
+@triton.jit
+def decode_tile(
+    weight: Weight, expert: tensor, row: tensor, span: tensor, DECODER: constexpr, FORM: constexpr, DTYPE: constexpr
+) -> tensor:
+    """The weights [rows, spans * span]. Each thread joins its own values, so nothing moves."""
+    decoded = decode_spans(weight, expert, find_rows(weight, expert, row, FORM), span, DECODER, FORM)
+    values = span_values(decoded, FORM) if FORM.exact or len(decoded[0]) == FORM.span else _quick_values(decoded, FORM)
+    for _ in tl.static_range(constexpr(FORM.span.bit_length() - 1)):
+        joined = ()
+        for i in tl.static_range(len(values) // 2):
+            joined += (tl.join(values[i], values[i + len(values) // 2]),)
+        values = joined
+    tile = narrowed(values[0].reshape(span.shape[0], row.shape[0], FORM.span), DTYPE)
+    return tile.permute(1, 0, 2).reshape(row.shape[0], span.shape[0] * FORM.span)
