@@ -1,10 +1,12 @@
 import json
 import math
+import shutil
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 from support import DATA
 
 from packweight.quantizer import evaluation
@@ -64,6 +66,16 @@ def test_each_window_starts_with_the_first_token_of_a_model_that_has_one():
 
     windows = evaluation.cut_windows(Letters(), "abcdefg", context=3, tokens=None)
     assert [window.tolist() for window in windows] == [[1, 97, 98, 99], [1, 100, 101, 102], [1, 103]]
+
+
+def test_a_broken_model_is_named_and_earlier_results_are_kept(run, tiny, text, tmp_path):
+    broken = shutil.copytree(tiny.path, tmp_path / "broken")
+    weights = load_file(tiny.path / "model.safetensors")
+    weights["model.norm.weight"] = weights["model.norm.weight"] * math.nan
+    save_file(weights, broken / "model.safetensors")
+    result = run("eval", tiny.path, broken, "--text", text, "--json")
+    assert (result.status, json.loads(result.out)["source"]) == (1, str(tiny.path))
+    assert f"cannot score {broken}: the model's logits are not finite" in result.err
 
 
 def test_plot(run, tiny, other, text, tmp_path):

@@ -73,7 +73,7 @@ def test_a_model_without_a_template_continues_the_prompt(run, refusal):
         (["--format", "q9"], "q9"),
         (["--device", "gpu"], "unknown device"),
         (["--device", "cuda:99"], "no device cuda:99"),
-        (["--temperature", "nan"], "--temperature"),
+        (["--temperature", "inf"], "--temperature"),
         (["--repetition-penalty", 0], "--repetition-penalty"),
         (["--raw", "-p", ""], "empty"),
         (["-p", "x" * 200], "context holds 128"),

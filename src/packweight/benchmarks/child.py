@@ -21,6 +21,7 @@ def has_llama_cpp() -> bool:
 def _serve(pipe: Connection, factory: Callable[[], object]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches both processes, and the parent ends this one
     target = None
+    reply: tuple[Any, str | None]  # the result, or what went wrong
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             method, arguments = pipe.recv()

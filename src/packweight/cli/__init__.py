@@ -14,6 +14,7 @@ from packweight.cli.evaluate import evaluate
 from packweight.cli.generate import chat, generate
 from packweight.cli.inspect import inspect
 from packweight.cli.output import note
+from packweight.cli.quantize import quantize
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -25,6 +26,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(chat)
 app.command()(inspect)
+app.command()(quantize)
 app.command("eval")(evaluate)
 app.command()(bench)
 

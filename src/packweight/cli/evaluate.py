@@ -46,7 +46,7 @@ def evaluate(
 ) -> None:
     """Measure perplexity, and the distance from a reference model."""
     if plot is not None:
-        if reference is None:
+        if not reference:
             raise PackweightError("--plot draws KL, which needs --reference")
         check_plot(plot)
     content = read_text(text)
@@ -54,18 +54,25 @@ def evaluate(
     # Every name is checked before the first model spends minutes.
     sizes = {name: _sizes(loader.checkpoint(name)) for name in [*sources, *filter(None, [reference])]}
     options.use_threads(threads)
-    measured = _measure(loader, sources, reference, content, context, tokens or None, exact)
-    rows = [{"source": name, **sizes[name], **_figures(scores)} for name, scores in measured]
-    models = rows[-len(sources) :]
+    rows: list[dict[str, Any]] = []
+    try:
+        for name, scores in _measure(loader, sources, reference, content, context, tokens or None, exact):
+            rows.append({"source": name, **sizes[name], **_figures(scores)})
+    finally:  # a later model's failure, or Ctrl-C, does not lose the earlier models' minutes
+        if len(rows) > bool(reference):
+            _print_rows(rows, bool(reference), json)
+    if plot is not None:
+        plot_divergence(rows[1:], plot)
+
+
+def _print_rows(rows: list[dict[str, Any]], first_is_reference: bool, json: bool) -> None:
     if json:
-        for row in models:
-            print_json(row | {"reference_perplexity": rows[0]["perplexity"] if reference else None})
+        for row in rows[first_is_reference:]:
+            print_json(row | {"reference_perplexity": rows[0]["perplexity"] if first_is_reference else None})
     else:
         header = ("model", "size", "bits", "tokens", "perplexity", "KL", "top-1")
-        columns = len(header) if reference else -2
+        columns = len(header) if first_is_reference else -2
         print_table(header[:columns], [_cells(row)[:columns] for row in rows])
-    if plot is not None:
-        plot_divergence(models, plot)
 
 
 def _measure(

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from packweight.checkpoints.base import TensorInfo
+from packweight.checkpoints.source import open_checkpoint
 from packweight.cli import options
 from packweight.cli.output import number, plain, print_json, print_table, size
 from packweight.quantizer.size import bits_per_weight, block_bits_per_weight
@@ -23,23 +24,17 @@ def inspect(
     revision: options.Revision = None,
 ) -> None:
     """Show a checkpoint's metadata, tensors and true bits per weight."""
-    from packweight.checkpoints.source import open_checkpoint
-
     checkpoint = open_checkpoint(source, **options.hub_options(revision))
     tensors = checkpoint.tensors
-    by_format: dict[str, list[TensorInfo]] = {}
-    for tensor in tensors.values():
-        by_format.setdefault(tensor.format, []).append(tensor)
-    formats = {name: _totals(group) for name, group in by_format.items()}
-    total, block_bits = _totals(list(tensors.values())), block_bits_per_weight(tensors)
     if json:
+        total = _totals(list(tensors.values()))
         print_json(
             {
                 "path": str(checkpoint.path),
                 "weights": total["weights"],
                 "bytes": total["bytes"],
-                "bits_per_weight": block_bits,
-                "formats": formats,
+                "bits_per_weight": block_bits_per_weight(tensors),
+                "formats": _totals_by_format(tensors),
                 "metadata": checkpoint.metadata if full else _abridged(checkpoint.metadata),
                 "tensors": {name: _facts(tensor) for name, tensor in tensors.items()},
             }
@@ -51,13 +46,23 @@ def inspect(
         print()
     print_table(("tensor", "format", "shape", "size", "bits"), itertools.starmap(_tensor_row, tensors.items()), 3)
     print()
-    largest_first = sorted(formats.items(), key=lambda item: -item[1]["bytes"])
-    print_table(
-        ("format", "tensors", "weights", "size", "bits"),
-        itertools.starmap(_format_row, [*largest_first, ("all", total)]),
-    )
-    if block_bits is not None:
-        print(f"\n{block_bits:.2f} bits per weight in the blocks' linear layers", flush=True)
+    print_formats(tensors)
+
+
+def print_formats(tensors: Mapping[str, TensorInfo]) -> None:
+    """The table of formats, sizes and true bits per weight."""
+    rows = [*_totals_by_format(tensors).items(), ("all", _totals(list(tensors.values())))]
+    print_table(("format", "tensors", "weights", "size", "bits"), itertools.starmap(_format_row, rows))
+    if (bits := block_bits_per_weight(tensors)) is not None:
+        print(f"\n{bits:.2f} bits per weight in the blocks' linear layers", flush=True)
+
+
+def _totals_by_format(tensors: Mapping[str, TensorInfo]) -> dict[str, dict[str, Any]]:
+    """The format with the most bytes comes first."""
+    groups: dict[str, list[TensorInfo]] = {}
+    for tensor in tensors.values():
+        groups.setdefault(tensor.format, []).append(tensor)
+    return dict(sorted(((name, _totals(group)) for name, group in groups.items()), key=lambda item: -item[1]["bytes"]))
 
 
 def _totals(tensors: list[TensorInfo]) -> dict[str, Any]:
@@ -112,7 +117,7 @@ def _as_text(value: Any, full: bool) -> str:
         return (
             f"[{', '.join(items)}]" if len(shown) == len(value) else f"[{', '.join(items)}, ...] ({len(value):,} items)"
         )
-    text = f"{value:.8g}" if isinstance(value, float) and not full else str(value)
+    text = f"{value:.7g}" if isinstance(value, float) and not full else str(value)
     if full or len(text) <= _SHOWN_CHARACTERS:
         return plain(text)
     return f"{plain(text[:_SHOWN_CHARACTERS])}... ({len(text):,} characters)"

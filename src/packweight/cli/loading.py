@@ -3,11 +3,13 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import packweight as pw
 from packweight.checkpoints.base import Checkpoint
+from packweight.checkpoints.source import locate, open_checkpoint
 from packweight.cli.options import find_device, hub_options
 from packweight.errors import PackweightError
 
@@ -24,34 +26,41 @@ class Loader:
     revision: str | None
     format: str | None = None
     bits: float | None = None
-    seconds: float = 0.0
+    seconds: float = field(default=0.0, init=False)
+    _paths: dict[str, Path] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if self.bits is not None and self.format is None:
             raise PackweightError("--bits needs a format to spend them on, such as --format exl2")
 
+    def _locate(self, source: str) -> Path:
+        """Asks the Hub once for each source."""
+        if source not in self._paths:
+            self._paths[source] = locate(source, **hub_options(self.revision))
+        return self._paths[source]
+
     def tokenizer(self, source: str) -> Any:
-        return pw.load_tokenizer(source, **hub_options(self.revision))
+        path = self.checkpoint(source).path  # a wrong file fails before the slow imports
+        return pw.load_tokenizer(path)
 
     def checkpoint(self, source: str) -> Checkpoint:
-        from packweight.checkpoints.source import open_checkpoint
-
-        return open_checkpoint(source, **hub_options(self.revision))
+        return open_checkpoint(self._locate(source))
 
     def model(self, source: str) -> "PreTrainedModel":
-        self.checkpoint(source)  # a wrong name fails before the slow imports
-        import torch
+        path = self._locate(source)
         import transformers.modeling_utils
 
+        from packweight.models.assemble import resolve_dtype
         from packweight.quantizer.recipes import recipe_name
 
         transformers.logging.disable_progress_bar()
         format = self.format and recipe_name(self.format)
-        device, dtype = find_device(self.device), self.dtype and getattr(torch, self.dtype)
-        load = pw.from_pretrained
+        device = find_device(self.device)
+        dtype = resolve_dtype(self.dtype, device)
+        load = pw.from_pretrained  # the first use imports it
         start = time.perf_counter()
         # A model that fits the device only once it is quantized gets there afterwards.
-        model = load(source, dtype=dtype, device="cpu" if format else device, **hub_options(self.revision))
+        model = load(path, dtype=dtype, device="cpu" if format else device)
         if model.config.is_encoder_decoder or not model.can_generate():
             raise PackweightError(f"{source} is a {type(model).__name__}; this command needs a causal language model")
         if format:

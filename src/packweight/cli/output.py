@@ -4,8 +4,10 @@ import json
 import math
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from rich.cells import cell_len
@@ -13,6 +15,7 @@ from rich.cells import cell_len
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # One long name should not push every other row of a table across the screen.
 _WIDEST_PADDING = 72
+_SECONDS_BETWEEN_LINES = 10
 
 
 def _escape(text: str) -> str:
@@ -73,7 +76,7 @@ def size(nbytes: float | None) -> str:
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields `report(stage, done, total)`: a bar with the time left on a terminal, otherwise a line for each stage."""
+    """Yields `report(stage, done, total)`: a bar with the time left on a terminal, otherwise a line now and then."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -83,12 +86,19 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
     bar = Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False)
     task = bar.add_task("", total=None)
 
+    last_line = 0.0
+
     def report(stage: str, done: int, total: int) -> None:
-        if plain(stage) != bar.tasks[0].description:
-            bar.reset(task, description=plain(stage))
-            if not console.is_terminal:
-                note(plain(stage))
+        nonlocal last_line
+        stage, starts = plain(stage), plain(stage) != bar.tasks[0].description
+        if starts:
+            bar.reset(task, description=stage, total=total)
         bar.update(task, completed=done, total=total, refresh=True)
+        if not console.is_terminal and (starts or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES):
+            last_line, left = time.monotonic(), bar.tasks[0].time_remaining
+            note(
+                stage if starts else f"{stage}: {done}/{total}" + (f", {timedelta(seconds=left)} left" if left else "")
+            )
 
     if console.is_terminal:
         with bar:

@@ -33,6 +33,6 @@ def plot_divergence(rows: list[dict[str, Any]], path: Path) -> None:
     if all(row["kl"] > 0 for row in rows):
         axes.set_yscale("log")
     axes.set(xlabel="size (MB)", ylabel="KL from the reference (nats per token)")
-    axes.margins(0.15)
+    axes.margins(0.25, 0.1)
     axes.grid(which="both", alpha=0.25)
     figure.savefig(path, dpi=150)

@@ -1,5 +1,6 @@
 """Calls of `generate` that take up where the last one stopped."""
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,11 @@ def context_limit(model: "PreTrainedModel") -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
+def cache_name(model: "PreTrainedModel") -> str:
+    """What the model's arguments and outputs call the key-value cache, which transformers has renamed."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 class Continuation:
     """Keeps the key-value cache between calls, for as many leading tokens as agree with the last call's."""
 
@@ -20,6 +26,7 @@ class Continuation:
         self.model = model
         self.reused = 0  # tokens that the last call found in the cache
         self._cache: Any = None
+        self._cache_name = cache_name(model)
         self._ids = torch.empty(0, 0)
 
     def generate(self, ids: Tensor, **options: Any) -> Tensor:
@@ -32,10 +39,10 @@ class Continuation:
             ids,
             attention_mask=torch.ones_like(ids),
             return_dict_in_generate=True,
-            **({"past_key_values": cache} if self.reused else {}),
+            **({self._cache_name: cache} if self.reused else {}),
             **options,
         )
-        self._cache, self._ids = output.past_key_values, output.sequences
+        self._cache, self._ids = output.get(self._cache_name), output.sequences
         return output.sequences[:, ids.shape[1] :]
 
     def _rewind(self, cache: Any, ids: Tensor) -> int:
