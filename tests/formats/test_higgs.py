@@ -93,6 +93,11 @@ def test_zeros_stay_zero_and_an_offset_is_not_clipped():
     assert relative_error(dense[1].mean(), weight[1].mean()) < 0.1
 
 
+def test_overflow_is_refused():
+    with pytest.raises(pw.PackweightError, match="overflow"):
+        encode(torch.full((1, 64), 6e4, dtype=torch.float16), "higgs4")
+
+
 def test_eight_bits_behind_the_rotation():
     weight = torch.randn(32, 192) * torch.randn(192).exp()
     weight[3] = 0

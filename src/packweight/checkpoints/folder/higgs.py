@@ -7,7 +7,7 @@ The extension is `quantization_config.packweight = {"version": 1, "layers": {nam
 from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from packweight.checkpoints.folder.files import StoredTensor
 from packweight.checkpoints.folder.linear import linear_matrix
@@ -25,12 +25,6 @@ if TYPE_CHECKING:
 EXTENSION_VERSION = 1
 _DEFAULT_TUNING = {"M": 1, "num_sms": 108, "device": "cuda:0"}
 _REPAIR = "restore the checkpoint's config.json"
-
-
-class _Extended(NamedTuple):
-    layout: Layout
-    shape: tuple[int, ...]
-    transposed: bool
 
 
 class HiggsScheme(Scheme):
@@ -55,8 +49,8 @@ class HiggsScheme(Scheme):
 
     def describe(self, layer: Layer) -> tuple[str, tuple[int, ...]]:
         if "grid" in layer.fields:
-            extended = self._describe_extended(layer)
-            return extended.layout.format, extended.shape
+            layout, shape = self._describe_extended(layer)
+            return layout.format, shape
         settings = self._stored_settings()
         bits = settings.bits
         words, columns = layer.field("weight", ["i16"], [None, None]).shape
@@ -81,9 +75,9 @@ class HiggsScheme(Scheme):
         fields = {name: field.read() for name, field in layer.fields.items()}
         dtype = fields["scales"].dtype
         if "grid" in fields:
-            layout, shape, transposed = self._describe_extended(layer)
+            layout, shape = self._describe_extended(layer)
             matrix = assemble(layout, fields["weight"], fields["scales"], fields["grid"])
-            return PackedTensor([matrix], shape, dtype, transposed=transposed)
+            return PackedTensor([matrix], shape, dtype)
         tuning = self._tuning(layer)
         facts: dict[str, Any] = {
             "tuning": {key: tuning[key] for key in (*_DEFAULT_TUNING, "template_id") if key in tuning}
@@ -150,11 +144,7 @@ class HiggsScheme(Scheme):
         if others:
             raise PackweightError("its rows differ in bits, grid or sizes; quantize it as a whole, or save each part")
         layout, prefix = matrix.layout, name.removesuffix(".weight")
-        self._extended[name] = Settings.of(layout)._asdict() | {
-            "columns": layout.columns,
-            "shape": list(weight.shape),
-            "transposed": weight.transposed,
-        }
+        self._extended[name] = Settings.of(layout)._asdict() | {"columns": layout.columns, "shape": list(weight.shape)}
         fields = {
             "weight": matrix.rows[..., layout.header_bytes :],
             "scales": scales_of(matrix),
@@ -173,6 +163,9 @@ class HiggsScheme(Scheme):
         }
         if self._extended:
             settings["packweight"] = {"version": EXTENSION_VERSION, "layers": self._extended}
+        elif self._tunings and self.config.get("dtype") in ("float32", "float64"):  # FLUTE runs only 16-bit models
+            dtype = next(iter(self._tunings.values()))["dtype"]
+            return {"quantization_config": settings, "dtype": dtype.removeprefix("torch.")}
         return {"quantization_config": settings}
 
     def _stored_settings(self) -> Settings:
@@ -199,27 +192,24 @@ class HiggsScheme(Scheme):
         layers = extension.get("layers") if isinstance(extension, Mapping) else None
         return layers if isinstance(layers, Mapping) else {}
 
-    def _describe_extended(self, layer: Layer) -> _Extended:
+    def _describe_extended(self, layer: Layer) -> tuple[Layout, tuple[int, ...]]:
         extension = self.settings["packweight"]
         version = extension.get("version") if isinstance(extension, Mapping) else None
         if version != EXTENSION_VERSION:
             raise PackweightError(f"it is in version {version!r} of packweight's HIGGS extension; upgrade packweight")
         entry = self._extension_layers().get(layer.name)
-        shape = entry.get("shape") if isinstance(entry, Mapping) else None
+        entry = entry if isinstance(entry, Mapping) else {}
+        shape = entry.get("shape")
         if not isinstance(shape, list) or not all(type(n) is int and n > 0 for n in (*shape, entry.get("columns"))):
             raise PackweightError(f"the HIGGS extension does not give its sizes; {_REPAIR}")
         scales, settings = layer.field("scales", ["f16", "bf16"]), Settings.parse(entry, (*flute.BITS, 8))
-        layout, rows, transposed = (
-            settings.layout(entry["columns"], scales.dtype),
-            scales.shape[:-1],
-            entry.get("transposed"),
-        )
-        if len(rows) not in (1, 2) or prod(shape) != prod(rows) * layout.columns or (transposed and len(shape) < 2):
+        layout, rows = settings.layout(entry["columns"], scales.dtype), scales.shape[:-1]
+        if len(rows) not in (1, 2) or prod(shape) != prod(rows) * layout.columns:
             raise PackweightError(f"its scales of shape {list(scales.shape)} do not fit the shape {shape}; {_REPAIR}")
         layer.field("scales", shape=[*rows, layout.scale_count])
         layer.field("weight", ["u8"], [*rows, layout.row_bytes - layout.header_bytes])
         layer.field("grid", ["f32"], [*rows[:-1], layout.shared_words])
-        return _Extended(layout, tuple(shape), bool(transposed))
+        return layout, tuple(shape)
 
 
 def _flute_settings(layout: Layout) -> Settings:

@@ -62,8 +62,8 @@ def encode(
         for start in range(0, len(expert), step):
             rows = slice(start, start + step)
             codes[index, rows], scales[index, rows] = _round_rows(expert[rows], rounder)
-    if not scales.isfinite().all():
-        raise PackweightError(f"the weight is too large for {name}'s 16-bit scales; keep this layer dense")
+    if not (scales.max() * rounder.reach).isfinite():
+        raise PackweightError(f"{name} would overflow {rounder.dtype} for this weight; keep the layer dense")
     parts = (codes.view(*weight.shape[:-1], -1), scales.view(*weight.shape[:-1], -1), rounder.table)
     return assemble(layout, *(part.to(weight.device) for part in parts))
 
@@ -106,12 +106,13 @@ class _GridRounder:
     def __init__(self, layout: Layout) -> None:
         self.layout, self.dtype = layout, planar.FLOAT_TYPES[layout.scales]
         self.table, self._points, self._search = _searchable_grid(*Settings.of(layout)[:2], layout.scales)
+        self.reach = float(self.table.max())
 
     def choices(self, groups: Tensor) -> Tensor:
         peaks = groups.abs().amax(dim=1, keepdim=True)
         typical = (groups / peaks.clamp(min=1e-38)).norm(dim=1, keepdim=True) * (peaks / groups.shape[1] ** 0.5)
         # The rotation has no random signs, so a row with an offset keeps an outlier. The last choice reaches it.
-        choices = [typical * groups.new_tensor(_SCALE_FACTORS), peaks / self.table.max()]
+        choices = [typical * groups.new_tensor(_SCALE_FACTORS), peaks / self.reach]
         return torch.cat(choices, dim=1).to(self.dtype).float()
 
     def round(self, groups: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,10 +134,10 @@ class _IntegerRounder:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.dtype = layout, planar.FLOAT_TYPES[layout.scales]
-        self.table = torch.empty(0, device="cpu")
+        self.table, self.reach = torch.empty(0, device="cpu"), 127.0
 
     def choices(self, groups: Tensor) -> Tensor:
-        return (groups.abs().amax(dim=1, keepdim=True) / 127).to(self.dtype).float()
+        return (groups.abs().amax(dim=1, keepdim=True) / self.reach).to(self.dtype).float()
 
     def round(self, groups: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
         return (groups / choices).nan_to_num_().round_().clamp_(-128, 127).add_(128).to(torch.uint8), choices
