@@ -243,7 +243,8 @@ def test_merging_keeps_the_options(format, options):
     expected = weight.dequantize() + model.base_model.model[0].get_delta_weight("default")
     merged = model.merge_and_unload()[0].weight
     assert merged.parts[0].layout == layout
-    assert relative_error(merged.dequantize(), expected) < 0.25
+    afresh = pw.quantize(expected, format, **options)
+    assert relative_error(merged.dequantize(), expected) < 1.05 * relative_error(afresh.dequantize(), expected)
 
 
 class OwnExperts(nn.Module):

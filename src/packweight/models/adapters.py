@@ -34,4 +34,4 @@ def _extend_if_peft(parent: nn.Module, name: str, child: nn.Module | None) -> No
     if type(parent).__module__.startswith("peft.") and child is not None and _holds_packed_weights(child):
         from packweight.models.peft_layers import extend
 
-        extend(type(parent))
+        extend(type(parent))  # type: ignore[arg-type]
