@@ -90,7 +90,7 @@ def from_stored(stored: Stored) -> PackedMatrix:
     return PackedMatrix(layout, planar.join_rows(layout, header, data), shared)
 
 
-def to_stored(parts: Sequence[PackedMatrix], shape: Sequence[int]) -> Stored:
+def to_stored(parts: Sequence[PackedMatrix], shape: Sequence[int], keep_nesting: bool = True) -> Stored:
     """Untiled matrices, joined along their rows, as one weight with exactly their values.
 
     Rows that were cut or joined since quantizing may no longer line up with blocks, or share one nesting.
@@ -112,7 +112,7 @@ def to_stored(parts: Sequence[PackedMatrix], shape: Sequence[int]) -> Stored:
     while (absmax := _collapse(scales, blocksize // step)) is None:
         blocksize //= 2
     nesting = None
-    if all(part.layout.scales == "nested" for part in parts):
+    if keep_nesting and all(part.layout.scales == "nested" for part in parts):
         offsets, factors, codes = (by_step(list(field)) for field in zip(*map(_nested_fields, parts), strict=True))
         tables = torch.cat([part.section("nested_map").reshape(-1, NESTED_MAP_SIZE) for part in parts])
         run = facts.get("nested", NESTED_BLOCK_SIZE)
@@ -127,6 +127,21 @@ def to_stored(parts: Sequence[PackedMatrix], shape: Sequence[int]) -> Stored:
         storage = "uint8"
     dtype = planar.FLOAT_TYPES[first.rounding]
     return Stored(first.format, tuple(shape), dtype, blocksize, data, absmax, nesting, storage)
+
+
+def stack(experts: Sequence[PackedMatrix], shape: Sequence[int]) -> PackedMatrix | None:
+    """One matrix, with plain scales, from untiled experts of `shape` whose scales are arranged differently.
+
+    None where their tables or roundings differ too, or where an expert ends inside a planar block.
+    """
+    count = math.prod(shape)
+    if count % planar.BLOCK_CODES or len({(each.layout.format, each.layout.rounding) for each in experts}) > 1:
+        return None
+    plain = [to_stored([expert], shape, keep_nesting=False) for expert in experts]
+    blocksize = math.gcd(count, *(each.blocksize for each in plain))
+    absmax = torch.cat([_spread(each.absmax, each.blocksize // blocksize, count // blocksize) for each in plain])
+    data = torch.cat([each.data for each in plain])
+    return from_stored(Stored(plain[0].format, (len(plain), *shape), plain[0].dtype, blocksize, data, absmax))
 
 
 def encode(weight: Tensor, name: str, *, blocksize: int = 64, nested: bool | None = None) -> PackedMatrix:

@@ -36,7 +36,7 @@ def _by_blocks(convert: Callable[[Tensor], Tensor], data: Tensor) -> Tensor:
 
 # Eight bytes move as one int64, and two bytes interleave as one int16: torch is slow on short rows of bytes.
 def _pairs_to_planes(blocks: Tensor) -> Tensor:
-    first, second = (half.contiguous().view(torch.uint8) for half in blocks.view(torch.int64).unbind(-1))
+    first, second = blocks.view(torch.int64).t().reshape(-1).view(torch.uint8).chunk(2)
     even, odd = first >> 4 | second & 0xF0, first & 0x0F | second << 4
     return (even.short() | odd.short() << 8).view(torch.uint8).view(blocks.shape)
 

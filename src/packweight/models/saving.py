@@ -25,8 +25,9 @@ def save(
 ) -> None:
     """Writes a `.gguf` file, or a folder in the layout of the weights' own ecosystem. A failure changes nothing.
 
-    A `tokenizer` is saved along. `extended` keeps packed the HIGGS layers that transformers cannot load, in a form
-    that only packweight reads; otherwise they are stored dense, with a warning.
+    `tokenizer` is saved along; by default it is the one that the model was loaded with, unless the folder has one.
+    `extended` keeps packed the HIGGS layers that transformers cannot load, in a form that only packweight reads;
+    otherwise they are stored dense, with a warning.
     """
     if not isinstance(path, str | os.PathLike) or not isinstance(model_or_state, nn.Module | Mapping):
         raise PackweightError(
@@ -42,11 +43,12 @@ def save(
     if path.suffix.lower() == ".gguf":
         from packweight.models.gguf.export import save_gguf
 
-        save_gguf(source, path, **({} if tokenizer is None else {"tokenizer": tokenizer}))
+        save_gguf(source, path, tokenizer)
         return
     state = dict(source.state_dict(keep_vars=True) if isinstance(source, nn.Module) else source)
     if hasattr(source, "all_tied_weights_keys") and hasattr(source.config, "model_type"):
         writer = _model_writer(source, state, path, extended)
+        tokenizer = _source_tokenizer(source, path) if tokenizer is None else tokenizer
     else:
         config = json.loads(source.to_json_string()) if hasattr(source, "to_json_string") else None  # diffusers'
         writer = FolderWriter(path, config, extended)
@@ -72,6 +74,18 @@ def _model_writer(model: Any, state: dict[str, Tensor], path: Path, extended: bo
         state.update({name: _narrowed(tensor, stored) for name, tensor in state.items()})
     format = next((format for format in formats if format not in FLOAT_TYPES), None)
     return ModelWriter(path, config, format, model.generation_config if model.can_generate() else None, extended)
+
+
+def _source_tokenizer(model: Any, path: Path) -> Any:
+    from packweight.models.folder.config import has_tokenizer
+    from packweight.models.tokenizer import load_tokenizer
+
+    if not model.name_or_path or has_tokenizer(path):
+        return None
+    try:
+        return load_tokenizer(model.name_or_path, local_files_only=True)
+    except PackweightError:  # a model need not have one, and its source may be gone
+        return None
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:

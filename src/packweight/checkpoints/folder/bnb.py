@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from packweight.tensor import PackedTensor
 
 _STATE_KEY = ".quant_state.bitsandbytes__"
+_FORMATS = ("nf4", "fp4")
 _LONGEST_STATE = 1 << 12
 _STORAGE_TYPES = ("u8", "i8", "f16", "bf16", "f32")
 _FLOAT32_MAX = 3.4028234663852886e38
@@ -32,9 +33,13 @@ class Bitsandbytes(Scheme):
     def claim(self, key: str, stored: Mapping[str, StoredTensor]) -> Layer | None:
         # The weight's own name is the stem, as a stack of experts has no ".weight".
         name, marked, _ = key.rpartition(_STATE_KEY)
+        keys = {"quant_state": key}
         if not marked:
-            return None
-        keys = {"weight": name, "quant_state": key} | {field: f"{name}.{field}" for field in self.fields}
+            name, _, field = key.rpartition(".")
+            if field != "quant_map" or any(name + _STATE_KEY + format in stored for format in _FORMATS):
+                return None
+            keys = {}  # `describe` reports what is missing
+        keys |= {"weight": name} | {field: f"{name}.{field}" for field in self.fields}
         return Layer(name, {field: stored[key] for field, key in keys.items() if key in stored})
 
     def describe(self, layer: Layer) -> tuple[str, tuple[int, ...]]:
@@ -119,7 +124,7 @@ def _quant_state(layer: Layer) -> dict[str, Any]:
         raise PackweightError("its quant_state is not a short JSON object; the checkpoint is damaged")
     shape, offset = state.get("shape"), state.get("nested_offset")
     rules = {
-        "quant_type": state.get("quant_type") in ("nf4", "fp4") and field.key.endswith(state["quant_type"]),
+        "quant_type": state.get("quant_type") in _FORMATS and field.key.endswith(state["quant_type"]),
         "blocksize": _is_power_of_two(state.get("blocksize"), 32),
         "dtype": state.get("dtype") in ("float16", "bfloat16", "float32"),
         "shape": isinstance(shape, list) and shape and all(type(size) is int and size > 0 for size in shape),

@@ -49,7 +49,8 @@ def is_chatglm2(folder: Path) -> bool | None:
     settings = read_json(folder / "tokenizer_config.json")
     names = f"{read_json(folder / 'config.json').get('_name_or_path')} {settings.get('name_or_path')}".lower()
     code = folder / "tokenization_chatglm.py"
-    text = str(settings) + (code.read_text(encoding="utf-8", errors="replace") if code.is_file() else "")
+    files = [file for file in (code, folder / "chat_template.jinja") if file.is_file()]
+    text = str(settings) + "".join(file.read_text(encoding="utf-8", errors="replace") for file in files)
     if "<|assistant|>" in text or "chatglm3" in names or "glm-4" in names:
         return False
     return True if "chatglm2" in names or code.is_file() or "[Round " in text else None

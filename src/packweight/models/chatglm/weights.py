@@ -1,7 +1,7 @@
 """Between ChatGLM's tensors and the parameters of `glm`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,11 @@ _NAMES = (
 _FUSED = ".self_attention.query_key_value."
 _PROJECTIONS = tuple(f".self_attn.{letter}_proj." for letter in "qkv")
 FREQUENCIES = "transformer.rotary_pos_emb.inv_freq"
+
+
+def holds_chatglm(config: Mapping[str, Any], names: Iterable[str]) -> bool:
+    """The model_type alone does not tell, as the caller may have laid a `glm` config over ChatGLM's."""
+    return "kv_channels" in config and any(_FUSED in name for name in names)
 
 
 def stored_name(name: str) -> tuple[str, int | None]:

@@ -1,6 +1,7 @@
 """What a folder holds beside its weights: the config, the generation settings and the tokenizer."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -13,9 +14,11 @@ from packweight.models.chatglm.config import to_glm
 
 # These name code or kernels to fetch and run, or would hand the weights to another quantizer.
 _DROPPED_KEYS = re.compile(r"auto_map|custom_pipelines|quantization_(config|bit)|_?(attn|experts)_implementation.*")
-_LAYER_COUNTS = re.compile(r"(num|n)_(\w+_)?layers?|(en|de)coder_layers|depth")
+# Building a config or a model loops over these counts, so a wild one would hang it.
+_LAYER_COUNTS = re.compile(r"(num|n)_(\w+_)?(layers?|experts)|(en|de)coder_layers|depth")
 _FEW_LAYERS = 1024
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.*")
+_MOST_LABELS = 1 << 20
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "*.model", "vocab.*")
 _TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
 
 
@@ -74,12 +77,17 @@ def read_generation_config(checkpoint: FolderCheckpoint) -> GenerationConfig | N
         raise PackweightError(f"{file} is not a generation config ({error}); repair or delete it") from error
 
 
-def read_tokenizer(checkpoint: FolderCheckpoint) -> PreTrainedTokenizerBase:
-    folder = checkpoint.folder
-    if not any(any(folder.glob(pattern)) for pattern in (*_TOKENIZER_FILES, "ice_text.model")):
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
+def read_tokenizer(source: FolderCheckpoint | Path) -> PreTrainedTokenizerBase:
+    """A folder need not hold weights."""
+    folder = source if isinstance(source, Path) else source.folder
+    if not has_tokenizer(folder):
         raise PackweightError(f"{folder} has no tokenizer files; copy them from the original model")
     kind = str(read_json(folder / "tokenizer_config.json").get("tokenizer_class")).lower()
-    glm = checkpoint.metadata.get("model_type") == "chatglm" or kind.startswith("chatglm")
+    glm = read_json(folder / "config.json").get("model_type") == "chatglm" or kind.startswith("chatglm")
     if glm and not (folder / "tokenizer.json").is_file():
         from packweight.models.chatglm import tokenizer
 
@@ -101,6 +109,7 @@ def _cleaned(value: Any, most_layers: int) -> Any:
     if value.keys() == {"__float__"}:  # how transformers writes an infinity
         return float(value["__float__"])
     for key, count in value.items():
-        if _LAYER_COUNTS.fullmatch(key) and isinstance(count, int) and count > most_layers:
-            raise ValueError(f"{key} is {count}, more than there are tensors")
+        limit = most_layers if _LAYER_COUNTS.fullmatch(key) else _MOST_LABELS if key == "num_labels" else None
+        if limit and isinstance(count, int) and count > limit:
+            raise ValueError(f"{key} is {count}, more than its tensors can hold")
     return {key: _cleaned(item, most_layers) for key, item in value.items() if not _DROPPED_KEYS.fullmatch(key)}

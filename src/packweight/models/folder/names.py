@@ -123,8 +123,6 @@ class Skeleton:
             return [Spelling([[".".join([*parents[1:], piece, field]) for piece in fused]])] if fused else []
         stack, _, parameter = name.rpartition(".")
         projection, field = parameter.removesuffix("_bias"), "bias" if parameter.endswith("_bias") else "weight"
-        if self.shapes[name][0] > 1 << 16:
-            return []
         experts = range(self.shapes[name][0])
         if self.stack_is_transposed(name):  # as published 4-bit copies of gpt-oss have it
             return [Spelling([[f"{stack}.{projection}s.{e}.{field}"] for e in experts], True, field == "weight")]

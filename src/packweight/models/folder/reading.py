@@ -11,6 +11,7 @@ from transformers import PretrainedConfig
 from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.folder.padding import crop
 from packweight.errors import PackweightError
+from packweight.formats import bnb
 from packweight.formats.layout import ceil_div
 from packweight.models.chatglm import weights as chatglm
 from packweight.models.folder.config import read_config
@@ -41,7 +42,7 @@ class _Reader:
         # For each parameter, the stored tensors that it takes and how to read it.
         self.sources: dict[str, tuple[list[str], Callable[[], Tensor]]] = {}
         self.stored = {skeleton.model_name(name): name for name in checkpoint.tensors}
-        find = self._find_chatglm if checkpoint.metadata.get("model_type") == "chatglm" else self._find
+        find = self._find_chatglm if chatglm.holds_chatglm(checkpoint.metadata, checkpoint.tensors) else self._find
         for name in skeleton.shapes:
             find(name)
 
@@ -162,6 +163,12 @@ class _Reader:
 def _stack(experts: list[Tensor]) -> Tensor:
     if len(shapes := {tuple(expert.shape) for expert in experts}) > 1:
         raise PackweightError(f"it and the other experts differ in shape: {sorted(shapes)}")
+    matrices = [each.parts[0] for each in experts if isinstance(each, PackedTensor) and each.format in bnb.TABLES]
+    if len(matrices) == len(experts):
+        shape = experts[0].shape
+        alike = all(matrix.layout == matrices[0].layout and matrix.shape == shape for matrix in matrices)
+        if not alike and (stack := bnb.stack(matrices, shape)):
+            return PackedTensor([stack], (len(experts), *shape), experts[0].dtype)
     return torch.stack(experts)
 
 
