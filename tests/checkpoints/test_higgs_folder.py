@@ -144,3 +144,14 @@ def test_a_new_layer_is_saved_as_flute_expects(bits, p, dtype, tmp_path):
         "tune_metadata": {"up": tuning | {"device": "cuda:0", "template_id": 32 if bits == 4 else 8}},
     }
     assert torch.equal(pw.load(tmp_path / "new")["up.weight"].dequantize(), weight.dequantize())
+
+
+def test_experts_that_were_tuned_differently_stack(tmp_path):
+    golden = Golden("b4_p2_tile64_bf16_bias")
+    first = pw.load(golden.folder(tmp_path))["q_proj.weight"]
+    golden.tuning["template_id"] = 32
+    golden.stored["q_proj.scales"][0, 0] *= 2
+    second = pw.load(golden.folder(tmp_path))["q_proj.weight"]
+    stack = torch.stack([first.tiled(), second.tiled()])
+    assert stack.format == "higgs4"
+    assert torch.equal(stack.dequantize(), torch.stack([first.dequantize(), second.dequantize()]))

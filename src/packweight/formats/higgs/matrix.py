@@ -4,6 +4,9 @@ An index names the values of two neighbouring inputs. With p = 1 it is `first * 
 are held apart in memory, where a table of 2^bits values is quicker to search than one of 4^bits pairs.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -59,3 +62,23 @@ def table_of(matrix: PackedMatrix) -> Tensor:
     if matrix.shared is None:
         return matrix.rows.new_empty(*matrix.shape[:-2], 0, dtype=torch.float32)
     return matrix.section("table")
+
+
+def unify(matrices: Sequence[PackedMatrix]) -> list[PackedMatrix] | None:
+    """Untiled matrices in one layout, so that they can be stacked as experts, or None if their formats differ.
+
+    FLUTE tunes each expert on its own. The values stay the same, but all will be saved with the first one's template.
+    """
+    common = replace(matrices[0].layout, scale_step=min(matrix.layout.scale_step for matrix in matrices))
+    layouts = {replace(matrix.layout, scale_step=common.scale_step, origin=common.origin) for matrix in matrices}
+    if not common.rotation or layouts != {common}:
+        return None
+    return [
+        assemble(
+            common,
+            matrix.rows[..., matrix.layout.header_bytes :],
+            scales_of(matrix).repeat_interleave(matrix.layout.scale_step // common.scale_step, dim=-1),
+            table_of(matrix),
+        )
+        for matrix in matrices
+    ]
