@@ -17,10 +17,11 @@ def download(repo: str, tag: str | None, weights: bool, subfolder: str = "", **o
         prefix = f"{subfolder.strip('/')}/" if subfolder else ""
         listed, snapshot = _list_files(repo, options)
         names = [name.removeprefix(prefix) for name in listed if name.startswith(prefix)]
-        if not tag and (stored := weight_files(names)):
+        stored, ggufs = weight_files(names), [name for name in names if name.lower().endswith(".gguf")]
+        if not tag and (stored or not (weights or ggufs)):
             wanted, opened = description_files(names) + (stored if weights else []), ""
         else:
-            wanted = choose_gguf(repo, [name for name in names if name.lower().endswith(".gguf")], tag)
+            wanted = choose_gguf(repo, ggufs, tag)
             opened = wanted[0]
         if snapshot is None:
             patterns = [glob.escape(prefix + name) for name in wanted]

@@ -42,7 +42,7 @@ def build_model(config: Any, state: State, dtype: torch.dtype | str | None, devi
     for name, tensor in _drain(state) if isinstance(state, dict) else state:
         if name in places:
             loaded[name] = _prepare(model, name, places[name], tensor, dtype, device)
-        elif not _is_disposable(model, name):
+        elif not is_disposable(model, name):
             unexpected.append(name)
         del tensor
     _tie(model, loaded)
@@ -151,7 +151,7 @@ def _stays_float32(model: Any, name: str, dtype: torch.dtype) -> bool:
     return any(f".{module}." in f".{name}." for module in listed)
 
 
-def _is_disposable(model: Any, name: str) -> bool:
+def is_disposable(model: Any, name: str) -> bool:
     """Buffers that the model computes for itself, and what its class declares that checkpoints may hold besides."""
     patterns = [r"rotary_emb\.inv_freq$", *(model._keys_to_ignore_on_load_unexpected or ())]
     return any(re.search(pattern, name) for pattern in patterns) or name in dict(model.named_buffers())

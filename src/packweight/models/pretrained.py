@@ -33,9 +33,9 @@ def from_pretrained(
 ) -> Any:
     """The transformers model of a GGUF file, a folder or a Hub id, in eval mode, with its weights packed.
 
-    `dtype` is the type to compute in: by default float32 on the CPU and a 16-bit type on a GPU. `config` (a transformers
-    config, a dict, or a folder or Hub id that has one) replaces the checkpoint's own. The other options are the Hub's
-    (`revision`, `token`, ...), `attn_implementation`, and attributes of the config to set.
+    `dtype` is the type to compute in: by default float32 on the CPU and a 16-bit type on a GPU. `config` (a
+    transformers config, a dict, or a folder or Hub id that has one) replaces the checkpoint's own. Other options are
+    the Hub's (`revision`, `token`, ...), `attn_implementation`, and attributes of the config to set.
     """
     dtype = resolve_dtype(dtype, resolve_device(device))  # before any download
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}

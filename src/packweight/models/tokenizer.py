@@ -3,14 +3,15 @@
 from typing import Any
 
 from packweight.checkpoints.gguf import GGUFCheckpoint
-from packweight.checkpoints.source import Source, open_checkpoint
+from packweight.checkpoints.source import Source, locate, open_checkpoint
+from packweight.models import folder
+from packweight.models.gguf.tokenizer import read_tokenizer
 
 
 def load_tokenizer(source: Source, **hub: Any) -> Any:
     """A transformers tokenizer, with its special tokens and chat template. No code of the checkpoint's is run."""
-    checkpoint = open_checkpoint(source, **hub)
-    if isinstance(checkpoint, GGUFCheckpoint):
-        from packweight.models.gguf.tokenizer import read_tokenizer
-    else:
-        from packweight.models.folder import read_tokenizer
-    return read_tokenizer(checkpoint)
+    path = locate(source, weights=False, **hub)
+    if path.is_dir():
+        return folder.read_tokenizer(path)
+    checkpoint = open_checkpoint(path)
+    return read_tokenizer(checkpoint) if isinstance(checkpoint, GGUFCheckpoint) else folder.read_tokenizer(path.parent)

@@ -88,7 +88,7 @@ class GGUFCheckpoint(Checkpoint):
         shard.drop_pages(shard.header.data_start + entry.offset, entry.nbytes)
 
     def keys_to_save(self) -> dict[str, Any]:
-        """The keys as the bytes of their type and value, so that a writer keeps the exact types that llama.cpp checks."""
+        """Each key as the bytes of its type and value, so that a writer keeps the types that llama.cpp checks."""
         keys = dict(self.metadata)
         for shard in reversed(self._shards):
             if not shard.header.big_endian:

@@ -60,7 +60,9 @@ _SILU_DECODER = _variant(_DECODER, "", "", defaults={"hidden_act": "silu"})
 _EXPERT_KEYS = {"num_local_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
 _QWEN_EXPERT_KEYS = {"num_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
 _FUSED_MLP = _layer({"mlp.gate_up_proj": "ffn_up", "mlp.gate_proj": None, "mlp.up_proj": None})
-_NORMS_AFTER = _layer({"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm"})
+_NORMS_AFTER = _layer({
+    "post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm",
+})
 _SHARED_EXPERT = _layer({
     "mlp.shared_expert.gate_proj": "ffn_gate_shexp", "mlp.shared_expert.up_proj": "ffn_up_shexp",
     "mlp.shared_expert.down_proj": "ffn_down_shexp", "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
@@ -153,7 +155,7 @@ GEMMA2 = _variant(
     GEMMA, "gemma2", "gemma2", tensors=_NORMS_AFTER | _layer({"pre_feedforward_layernorm": "ffn_norm"}),
     keys={"attn_logit_softcapping": "attn_logit_softcapping", "final_logit_softcapping": "final_logit_softcapping"},
     defaults={"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
-    rules=(*GEMMA.rules, rules.sliding_window(2, default=4096), rules.query_scale(layers_of_27b=46)),
+    rules=(*GEMMA.rules, rules.sliding_window(2, default=4096), rules.query_scale(layers_of_27b=46), rules.SOFTCAP),
 )
 GEMMA3 = _variant(
     GEMMA2, "gemma3", "gemma3_text", keys={"attn_logit_softcapping": None},
@@ -182,7 +184,7 @@ GPT_OSS = _variant(
         "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
         "self_attn.sinks": "attn_sinks.weight", "post_attention_layernorm": "post_attention_norm",
     }),
-    keys=_EXPERT_KEYS, rules=(*_DECODER.rules, rules.sliding_window(2), rules.GPT_OSS_WIDTH),
+    keys=_EXPERT_KEYS, rules=(*_DECODER.rules, rules.sliding_window(2), rules.GPT_OSS_SETTINGS),
     transforms=((r"gate_up_proj", transforms.ALTERNATE_GATE_AND_UP), (r"experts\.\w+_proj$", transforms.TRANSPOSE)),
 )
 
@@ -269,6 +271,6 @@ def register_architecture(
     if base is None:
         raise PackweightError(f"like={like!r} is not a listed architecture; they are: {architecture_names()}")
     entry = _variant(base, name, model_type, tensors=tensors or {}, keys=keys or {})
-    ARCHITECTURES.append(
-        replace(entry, defaults={key: base.defaults[key] for key in base.defaults if key in entry.keys})
-    )
+    # The activation is the new model type's own.
+    defaults = {attribute: value for attribute, value in base.defaults.items() if attribute != "hidden_act"}
+    ARCHITECTURES.append(replace(entry, defaults=defaults))

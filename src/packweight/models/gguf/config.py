@@ -9,6 +9,7 @@ import transformers
 
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
+from packweight.models.assemble import build_skeleton
 from packweight.models.gguf.architectures import ARCHITECTURES, QWEN3, architecture_names
 from packweight.models.gguf.entry import Architecture, Facts, Values, layer_number
 from packweight.models.gguf.vocabulary import token_id
@@ -97,8 +98,6 @@ def _unlisted_entry(facts: Facts, config: Any) -> Architecture:
         return entry
     import gguf
 
-    from packweight.models.assemble import build_skeleton
-
     warnings.warn(
         f"{facts.checkpoint.path}: neither {facts.architecture!r} nor {config.model_type!r} is a listed architecture, "
         "so tensors are renamed and their values are taken as they are. If llama.cpp permutes Q and K for this "
@@ -143,13 +142,13 @@ def entry_for(config: Any) -> Architecture:
 def export_metadata(config: Any) -> tuple[Values, Values]:
     """The keys that state `config`, under their full names, and the tensors that it gives rise to (RoPE divisors)."""
     entry = entry_for(config)
-    for attribute, only in entry.defaults.items():
-        if attribute not in entry.keys and (value := getattr(config, attribute, only)) != only:
-            raise PackweightError(f"a {entry.name} GGUF file cannot state {attribute}={value!r}; save to a folder")
     stated = {key: getattr(config, attribute) for attribute, key in entry.keys.items()}
     for attribute, default in entry.defaults.items():
-        if isinstance(default, float) and attribute in entry.keys and stated[entry.keys[attribute]] is not None:
-            stated[entry.keys[attribute]] = float(stated[entry.keys[attribute]])  # llama.cpp refuses an integer
+        value, key = getattr(config, attribute, default), entry.keys.get(attribute)
+        if value != default and (key is None or value is None):
+            raise PackweightError(f"a {entry.name} GGUF file cannot state {attribute}={value!r}; save to a folder")
+        if key and value is not None:
+            stated[key] = float(value)  # the optional keys are all multipliers, and llama.cpp refuses an integer
     stated["vocab_size"] = config.vocab_size
     for rule in entry.rules:
         stated |= rule.write(config)

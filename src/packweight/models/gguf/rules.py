@@ -96,6 +96,9 @@ ATTENTION_SCALE = Rule(
     lambda config: {"attention.scale": float(config.attention_multiplier)},
 )
 
+# PyTorch's fused attention cannot cap logits, and not every version of transformers avoids it unasked.
+SOFTCAP = Rule(lambda facts, values: {"attn_implementation": "eager"})
+
 PHI3_LENGTHS = Rule(
     lambda facts, values: {
         "original_max_position_embeddings": facts.get(
@@ -143,7 +146,19 @@ SHARED_EXPERT_WIDTH = Rule(
     lambda facts, values: {"shared_expert_intermediate_size": _rows(facts, "blk.0.ffn_up_shexp.weight")},
     lambda config: {"expert_shared_feed_forward_length": config.shared_expert_intermediate_size},
 )
-GPT_OSS_WIDTH = Rule(lambda facts, values: {}, lambda config: {"expert_feed_forward_length": config.intermediate_size})
+
+# The released models do not round the limits of YaRN's ramp, and their files predate the key that says so.
+GPT_OSS_SETTINGS = Rule(
+    lambda facts, values: (
+        {"rope_parameters": {"truncate": False} | rope}
+        if (rope := values["rope_parameters"])["rope_type"] == "yarn"
+        else {}
+    ),
+    lambda config: {
+        "expert_feed_forward_length": config.intermediate_size,
+        "rope.scaling.yarn_truncate": config.rope_parameters.get("truncate", True),
+    },
+)
 
 
 def _read_linear_attention(facts: Facts, values: Values) -> Values:

@@ -56,6 +56,8 @@ def _byte_level(metadata: dict[str, Any], vocabulary: Vocabulary, unknown: int |
     name = metadata.get(PREFIX + "pre") or "default"
     if name not in PRE_TOKENIZERS:
         raise PackweightError(f"the pre-tokenizer {name!r} is unknown, and another would cut text differently")
+    if name == "refact" and metadata.get("general.architecture") in ("granite", "granitemoe"):
+        name = "gpt-2"  # Granite 3 has Refact's vocabulary, and so gets its name, but does not cut digits apart
     if name == "default":
         warnings.warn(
             "this GGUF file does not name its pre-tokenizer, so text is cut by llama.cpp's default rules, which may "

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from packweight import kernels
 from packweight.errors import PackweightError
-from packweight.formats.blocks import PLANAR_BLOCKS
+from packweight.formats.blocks import FLOAT_BLOCKS, PLANAR_BLOCKS
 from packweight.formats.matrix import PackedMatrix
 from packweight.tensor import PackedTensor
 
@@ -51,7 +51,8 @@ def _take_columns(matrix: PackedMatrix, index: Tensor) -> PackedMatrix:
     order = index.argsort()
     if matrix.layout.ordered:
         order = order[matrix.section("order").cpu()]
-    source, width = order.argsort(), layout.block.values
+    source = torch.cat([order.argsort(), torch.arange(layout.columns, layout.stored_columns)])
+    width = 1 if layout.codes in FLOAT_BLOCKS else layout.block.values
     blocks = source[::width] // width
     if not torch.equal(source, (blocks[:, None] * width + torch.arange(width)).flatten()):
         return PackedMatrix(replace(layout, ordered=True), rows, order.to(rows.device, torch.int32))

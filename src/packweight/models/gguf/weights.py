@@ -8,6 +8,7 @@ from torch import Tensor
 
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
+from packweight.models.assemble import pack_floats
 from packweight.models.gguf.config import entry_for
 from packweight.models.gguf.entry import Architecture, layer_number
 from packweight.models.gguf.rope import ROPE_TENSORS, head_size
@@ -86,8 +87,6 @@ def _convert(
 
 def _join_experts(pieces: list[Tensor]) -> Tensor:
     if any(isinstance(piece, PackedTensor) for piece in pieces):
-        from packweight.models.assemble import pack_floats
-
         pieces = [piece if isinstance(piece, PackedTensor) else pack_floats(piece) for piece in pieces]
     return torch.cat(pieces, dim=1)
 
@@ -116,7 +115,7 @@ def _unfuse(name: str, tensor: Tensor, entry: Architecture, config: Any) -> Iter
 
 
 def export_tensors(config: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """(GGUF name, tensor in the file's form) for each (model's name, tensor). Packed ones may be tiled, and stay packed."""
+    """(GGUF name, tensor in the file's form) for each (model's name, tensor). Packed ones stay packed."""
     entry = entry_for(config)
     for name, tensor in tensors:
         if name in _TIED_COPIES and (config.tie_word_embeddings or entry.model_class):

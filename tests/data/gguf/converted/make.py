@@ -1,0 +1,133 @@
+"""Makes the files of this folder: python make.py LLAMA_CPP_CHECKOUT [NAME...]
+
+Each is a random transformers model, rounded to bfloat16 and written losslessly by llama.cpp's converter, without a
+vocabulary. expected.safetensors holds the outputs of the source models in float32.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+HERE = Path(__file__).parent
+SIZES = {
+    "vocab_size": 48,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2}
+SHARED = {**EXPERTS, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 16}
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 5}
+LINEAR = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
+T5 = {"vocab_size": 48, "d_model": 32, "d_ff": 32, "d_kv": 8, "num_heads": 2, "num_layers": 2}
+
+
+def rope(kind, **parameters):
+    return {"rope_type": kind, "rope_theta": 300.0, **parameters}
+
+
+YARN = rope("yarn", factor=4.0, original_max_position_embeddings=16)
+LLAMA3 = rope("llama3", factor=6.0, low_freq_factor=1.5, high_freq_factor=3.0, original_max_position_embeddings=50)
+LONG = rope("longrope", short_factor=[1.0, 1.5, 2.0], long_factor=[2.0, 3.0, 7.0], partial_rotary_factor=0.75)
+
+# name: (model type, config, options of the converter)
+CASES = {
+    "llama_fused": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3}, {"fuse_qkv": True}),
+    "mistral": ("mistral", {"head_dim": 16, "rope_parameters": rope("linear", factor=2.0)}, {}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}, {}),
+    "granite": ("granite", {"attention_multiplier": 0.2, "embedding_multiplier": 2.0, "logits_scaling": 3.0}, {}),
+    "olmo": ("olmo", {"clip_qkv": 1.5}, {}),
+    "olmo2": ("olmo2", {}, {}),
+    "olmo3": (
+        "olmo3",
+        {
+            "sliding_window": 5,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {"full_attention": YARN, "sliding_attention": rope("default")},
+        },
+        {},
+    ),
+    "olmoe": ("olmoe", EXPERTS, {}),
+    "qwen2moe": ("qwen2_moe", SHARED, {}),
+    "qwen3_yarn": ("qwen3", {"head_dim": 16, "rope_parameters": YARN}, {}),
+    "qwen35": ("qwen3_5_text", LINEAR, {}),
+    "qwen35moe": ("qwen3_5_moe_text", LINEAR | SHARED, {"fuse_gate_up_exps": True, "fuse_qkv": True}),
+    "gemma": ("gemma", {"head_dim": 16}, {}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "attn_implementation": "eager"}, {}),
+    "phi3_longrope": ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONG}, {}),
+    "glm": ("glm", {"head_dim": 8, "rms_norm_eps": 1e-5}, {}),
+    "t5": ("t5", {"feed_forward_proj": "gated-gelu"}, {}),
+    "t5_relu": ("t5", {}, {}),
+    "umt5": ("umt5", {}, {}),
+}
+
+
+def random_model(model_type, settings):
+    torch.manual_seed(0)
+    if model_type.endswith("t5"):
+        model = transformers.AutoModelForTextEncoding.from_config(
+            transformers.AutoConfig.for_model(model_type, **T5 | settings)
+        )
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(model_type, **SIZES | settings)
+        )
+    for parameter in model.parameters():
+        centre, spread = (0, 0.2) if parameter.dim() > 1 else (0.5, 0.3)
+        parameter.data = torch.normal(centre, spread, parameter.shape).bfloat16().float()
+    return model.eval()
+
+
+def convert(model, path, options):
+    import conversion
+    import gguf
+
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        config = json.loads(Path(folder, "config.json").read_text())
+        base = conversion.get_model_class(config["architectures"][0].replace("UMT5Encoder", "T5Encoder"))
+
+        class WithoutVocabulary(base):
+            model_arch = base.model_arch
+            no_mtp = True
+
+            def set_vocab(self):
+                self.gguf_writer.add_tokenizer_model("none")
+
+        WithoutVocabulary(Path(folder), gguf.LlamaFileType.MOSTLY_BF16, path, model_name=path.stem, **options).write()
+
+
+def main(llama_cpp, *names):
+    sys.path[:0] = [llama_cpp, f"{llama_cpp}/gguf-py"]
+    expected = load_file(HERE / "expected.safetensors") if names else {}
+    expected["input_ids"] = torch.randint(3, 48, (1, 24), generator=torch.Generator().manual_seed(0))
+    for name in names or CASES:
+        model_type, settings, options = CASES[name]
+        model = random_model(model_type, settings)
+        with torch.no_grad():
+            expected[name] = model(expected["input_ids"])[0][:, -8:].clone()
+        convert(model, HERE / f"{name}.gguf", options)
+        save_file(expected, HERE / "expected.safetensors")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,41 @@
+"""Writes GGUF files for tests with the `gguf` package, which shares no code with ours."""
+
+import gguf
+import numpy as np
+from support import DATA
+
+FILES = DATA / "gguf" / "files"
+MODELS = DATA / "gguf" / "models"
+CONVERTED = DATA / "gguf" / "converted"
+
+
+def write_gguf(path, keys, tensors=None):
+    """A tensor is an array, or (bytes of its rows, type name)."""
+    keys = dict(keys)
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", "test"))
+    for key, value in keys.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in (tensors or {}).items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=kind and gguf.GGMLQuantizationType[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def read_gguf(path):
+    """The keys and tensors, as write_gguf takes them."""
+    reader = gguf.GGUFReader(path)
+    keys = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    tensors = {t.name: (t.data, t.tensor_type.name) if t.data.dtype == np.uint8 else t.data for t in reader.tensors}
+    return keys, tensors
+
+
+def dense(tensor):
+    return gguf.dequantize(tensor[0], gguf.GGMLQuantizationType[tensor[1]]) if isinstance(tensor, tuple) else tensor
+
+
+def quantized(values, kind):
+    return gguf.quantize(values, gguf.GGMLQuantizationType[kind]), kind
