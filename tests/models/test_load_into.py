@@ -155,6 +155,11 @@ def test_tied_names_with_different_values_are_untied():
     assert torch.equal(module.embed.weight, state["embed.weight"]) and not module.head.weight.any()
 
 
+def test_one_tensor_under_two_names_ties_nothing():
+    layer = pw.load_into(nn.LayerNorm(4), dict.fromkeys(["weight", "bias"], torch.ones(4)))
+    assert layer.weight.data_ptr() != layer.bias.data_ptr()
+
+
 def test_a_misfit_lists_everything_and_changes_nothing(tmp_path):
     module = Small()
     before = dict(module.named_parameters())

@@ -37,9 +37,8 @@ def fresh_compiler():
         yield
 
 
-@pytest.mark.parametrize("kind", ["q4_k+exl2", "nf4"])
-def test_one_graph_serves_every_batch_size_forward_and_backward(kind):
-    model = EveryLayer(kind)
+def test_one_graph_serves_every_batch_size_forward_and_backward():
+    model = EveryLayer("nf4+exl2")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for count, stance in ((3, "default"), (7, "fail_on_recompile")):
         batch = inputs(count)
@@ -80,3 +79,13 @@ def test_export(strict, tmp_path):
     loaded = torch.export.load(tmp_path / "model.pt2")
     torch.testing.assert_close(loaded.module()(*batch), model(*batch))
     assert sum(tensor.nbytes for tensor in loaded.state_dict.values()) == sum(p.nbytes for p in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
+def test_jit_trace_records_the_product_and_not_its_result():
+    weight, ids = random_weight("q8_0")[0], torch.tensor([1, 2])
+
+    def forward(ids):
+        return F.linear(F.embedding(ids, weight), weight)
+
+    assert torch.equal(torch.jit.trace(forward, ids, check_trace=False)(ids + 5), forward(ids + 5))

@@ -126,6 +126,14 @@ def test_assigning_data_moves_the_bytes(kind):
     assert_holds(parameter, dense)
 
 
+def test_a_dense_parameter_that_was_given_packed_data_raises():
+    parameter = nn.Parameter(torch.zeros(40, 256))
+    parameter.data = random_weight("q4_k")[0]
+    for use in (lambda: parameter + 1, lambda: F.linear(torch.ones(2, 256), parameter)):
+        with pytest.raises(RuntimeError, match="Could not run"):
+            use()
+
+
 def test_it_never_requires_a_gradient():
     layer = layer_of(random_weight("q4_k")[0]).requires_grad_(True)
     layer.weight.requires_grad = True
@@ -209,7 +217,8 @@ def test_other_reads_use_a_dense_copy_and_warn_once(monkeypatch, inference):
 def test_factories_do_not_decode():
     weight = random_weight("q4_k")[0].half()
     assert torch.equal(torch.zeros_like(weight), torch.zeros(40, 256, dtype=torch.float16))
-    assert torch.equal(weight.new_ones(3), torch.ones(3, dtype=torch.float16))
+    for ones in (weight.new_ones(3), weight.new_tensor([1, 1, 1]), weight.new([1, 1, 1])):
+        torch.testing.assert_close(ones, torch.ones(3, dtype=torch.float16))
 
 
 def test_the_memory_is_never_handed_out_as_dense(tmp_path):

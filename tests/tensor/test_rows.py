@@ -94,6 +94,13 @@ def test_experts_of_different_formats_stack():
     assert_holds(torch.stack([one, other]), torch.stack([dense_one, dense_other]))
 
 
+def test_exl2_experts_of_different_sizes_become_one_stack():
+    experts = [pw.quantize(torch.randn(32, 128), "exl2", bits=bits) for bits in (3.0, 6.0)]
+    stack = torch.stack(experts)
+    assert [part.shape for part in stack.parts] == [(2, 32, 128)]
+    assert_holds(stack, torch.stack([expert.dequantize() for expert in experts]))
+
+
 def test_rows_that_cross_blocks_are_cut_at_block_boundaries():
     weight, dense = random_weight("nf4", (30, 64), viewed_as=(40, 48))
     assert_holds(torch.cat([weight[8:], weight[:7]]), torch.cat([dense[8:], dense[:7]]))

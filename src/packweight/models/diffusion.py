@@ -39,7 +39,8 @@ def renamed_for_diffusers(module: Any, state: dict[str, Tensor], failures: list[
 
 def _cut_linear1(module: nn.Module, state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Empty stand-ins of the size that the converter expects, and the real pieces under their final names."""
-    stand_ins, pieces = {}, {}
+    stand_ins: dict[str, Tensor] = {}
+    pieces: dict[str, Tensor] = {}
     for index, block in enumerate(module.get_submodule("single_transformer_blocks").children()):
         sizes = [len(block.get_parameter(f"{piece}.weight")) for piece in _LINEAR1_PIECES]
         for kind in ("weight", "bias"):

@@ -93,7 +93,8 @@ def _best_match(module: nn.Module, slots: dict[str, Slot], state: dict[str, Tens
         name: tensor.dequantize() if isinstance(tensor, PackedTensor) and tensor.dim() < 2 else tensor
         for name, tensor in state.items()
     }
-    best, notes = match(module, slots, state), []
+    best = match(module, slots, state)
+    notes: list[str] = []
     if best.missing:
         for renamed in renamed_for_diffusers(module, state, notes):
             best = min(best, match(module, slots, renamed), key=Match.problem_count)
@@ -152,7 +153,7 @@ def _buffers_of_a_twin(module: Any) -> dict[str, Tensor]:
     if build is None or not hasattr(module, "config"):
         return {}
 
-    def leave_empty(owner: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter:
+    def leave_empty(owner: nn.Module, name: str, value: nn.Parameter) -> Any:
         return value if value.is_meta else nn.Parameter(value.to("meta"), value.requires_grad)
 
     with torch.device("cpu"), register_module_parameter_registration_hook(leave_empty):

@@ -64,7 +64,7 @@ def match(module: nn.Module, slots: dict[str, Slot], stored: dict[str, Tensor]) 
     _split_fused(state, slots)
     _fuse_pieces(state, slots)
     _orient(state, slots)
-    tensors = {name: _reshaped(state[name], slot) for name, slot in slots.items() if name in state}
+    tensors = {name: _reshaped(state[name].detach(), slot) for name, slot in slots.items() if name in state}
     unfit = [problem for name, tensor in tensors.items() if (problem := _misfit(name, tensor, slots[name].tensor))]
     for group in _tied_names(module, slots):
         first = next((tensors[name] for name in group if name in tensors), None)

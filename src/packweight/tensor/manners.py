@@ -9,7 +9,7 @@ from torch import Tensor
 from packweight.errors import PackweightError
 from packweight.tensor.packed import DTYPES, PackedTensor, decode
 from packweight.tensor.parts import arrange, flatten, map_bytes
-from packweight.tensor.table import OPERATORS, function, operator
+from packweight.tensor.table import function, operator
 
 aten = torch.ops.aten
 
@@ -69,8 +69,10 @@ def _without_decoding(factory: Any) -> Callable[..., Tensor]:
     return create
 
 
-for _name in "zeros_like ones_like full_like rand_like randn_like new_empty new_zeros new_ones new_full".split():  # noqa: SIM905
-    OPERATORS[getattr(aten, _name).default] = _without_decoding(getattr(aten, _name).default)
+for _name in ("zeros_like", "ones_like", "full_like", "rand_like", "randn_like"):
+    operator(getattr(aten, _name).default)(_without_decoding(getattr(aten, _name).default))
+for _name in ("new", "new_tensor", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"):
+    function(getattr(Tensor, _name))(_without_decoding(getattr(Tensor, _name)))
 
 
 @operator(aten._pin_memory.default)

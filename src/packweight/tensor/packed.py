@@ -19,6 +19,9 @@ from packweight.tensor.parts import Parts, arrange, flatten, has_values, joined_
 from packweight.tensor.table import FUNCTIONS, OPERATORS
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+# `dense.data = packed` cannot be intercepted, and leaves a plain tensor with no memory. That tensor inherits this key,
+# which has no kernels, so using it raises instead of crashing. On a PackedTensor, the Python key comes first.
+_NO_KERNELS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("CustomRNGKeyId"))  # type: ignore[arg-type]
 
 
 def swap_last(shape: Sequence[int]) -> tuple[int, ...]:
@@ -74,7 +77,9 @@ class PackedTensor(Tensor):
         stored = joined_shape(parts) if shape is None else swap_last(shape) if transposed else shape
         _check_parts(parts, stored, dtype)
         shape = swap_last(stored) if transposed else stored
-        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts[0].rows.device)
+        tensor = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=parts[0].rows.device, _extra_dispatch_keys=_NO_KERNELS
+        )
         tensor._contents = Contents(parts, stored, transposed)
         return tensor
 
@@ -153,7 +158,7 @@ class PackedTensor(Tensor):
             return tuple(map(_unlinked, result)) if type(result) is tuple else _unlinked(result)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
             with torch.inference_mode(False), torch.no_grad():  # torch wants a view of a normal tensor to be normal
                 return _dispatch(func, args, kwargs or {})
@@ -188,8 +193,8 @@ def _run_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if is_large and func.overloadpacket not in _warned:
         _warned.add(func.overloadpacket)
         warnings.warn(
-            f"{func.overloadpacket} has no packed form for these arguments, so it reads a dense copy of the weight; "
-            "call `weight.dequantize()` where that is intended",
+            f"{func.overloadpacket} has no packed form for these arguments, so it reads a dense copy of the weight, "
+            "and writes to its result do not reach the weight; call `weight.dequantize()` where that is intended",
             stacklevel=_levels_to_caller(),
         )
     args, kwargs = tree_map_only(PackedTensor, decode, (args, kwargs))

@@ -1,6 +1,5 @@
 """Cutting and joining packed matrices by rows and by experts, without decoding. Results keep their source's tiling."""
 
-import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,8 @@ import torch
 from torch import Tensor
 
 from packweight import kernels
-from packweight.formats import tiling
+from packweight.formats import exl2, tiling
+from packweight.formats.higgs import matrix as higgs
 from packweight.formats.layout import ceil_div, parse_layout
 from packweight.formats.matrix import PackedMatrix
 from packweight.formats.tiling import TILE_ROWS
@@ -126,10 +126,13 @@ def join_experts(stacks: Sequence[Parts]) -> list[PackedMatrix] | None:
         pieces = [slice_rows(parts, start, stop)[0] for parts in stacks]
         tiled = any(piece.layout.tiled for piece in pieces)
         if not all(_same_layout(pieces[0], piece) for piece in pieces):
-            if any(piece.layout.codes != "mixed" for piece in pieces):
+            families = {"exl2" if p.layout.codes == "mixed" else "higgs" if p.layout.rotation else None for p in pieces}
+            if families not in ({"exl2"}, {"higgs"}):
                 return None
             experts = [arrange(piece.expert(index), False) for piece in pieces for index in range(len(piece.rows))]
-            unified = importlib.import_module("packweight.formats.exl2").unify(experts)
+            unified = exl2.unify(experts) if families == {"exl2"} else higgs.unify(experts)
+            if unified is None:
+                return None
             pieces = [map_bytes(matrix, lambda data: data[None]) for matrix in unified]
         pieces = [arrange(piece, tiled) for piece in pieces]
         tables = [piece.shared for piece in pieces if piece.shared is not None]

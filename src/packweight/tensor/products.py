@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 
 from packweight import kernels
 from packweight.errors import PackweightError
@@ -22,7 +22,7 @@ def _multiply(x: Tensor, weight: PackedTensor, bias: Tensor | None, m_sizes: Ten
     if _is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     recorded = (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
-    if recorded or type(x) is not Tensor or _len_torch_dispatch_stack():
+    if recorded or type(x) is not Tensor or _len_torch_dispatch_stack() or _is_tracing():
         return operators.linear(x, weight, bias, m_sizes, transposed, False)
     held = weight._contents
     if held.matrix is not None and m_sizes is None:
@@ -64,8 +64,9 @@ def matmul_with_bias(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) 
 def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
     """Its projections bypass `linear` above, and torch broadcasts the weight over an input that is not contiguous."""
     contiguous = {id(x): x.contiguous() for x in (query, key, value)}  # it compares the three by identity
+    query, key, value = (contiguous[id(x)] for x in (query, key, value))
     with torch._C.DisableTorchFunctionSubclass():
-        return F.multi_head_attention_forward(*(contiguous[id(x)] for x in (query, key, value)), *args, **options)
+        return F.multi_head_attention_forward(query, key, value, *args, **options)
 
 
 @operator(aten.mm.default, aten.mv.default)
@@ -140,7 +141,8 @@ def embedding(
 ) -> Tensor:
     """`max_norm` limits the rows that are returned and leaves the table alone. Other options concern its gradient."""
     held = weight._contents
-    if type(input) is not Tensor or held.transposed or len(held.shape) != 2 or _len_torch_dispatch_stack():
+    traced = type(input) is not Tensor or _len_torch_dispatch_stack() or _is_tracing()
+    if traced or held.transposed or len(held.shape) != 2:
         rows = aten.embedding.default(weight, input)
     else:
         rows = compute.gather(input, held.parts, held.shape, weight.dtype)
