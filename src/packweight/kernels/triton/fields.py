@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from packweight.kernels.triton.instructions import fetch
+from packweight.kernels.triton.instructions import look_up
 
 EACH_BYTE = constexpr(0x01010101)
 
@@ -85,7 +85,7 @@ def single(bits: tensor) -> tensor:
 
 @triton.jit
 def table_entry(table: tensor, index: tensor) -> tensor:
-    return single(fetch(table + index, 1)[0])
+    return single(look_up(table, index, 1)[0])
 
 
 @triton.jit

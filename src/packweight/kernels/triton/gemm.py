@@ -15,7 +15,7 @@ from triton.language import constexpr, tensor
 
 from packweight.formats.layout import ceil_div
 from packweight.kernels.triton.experts import Groups, find_tokens
-from packweight.kernels.triton.instructions import narrowed
+from packweight.kernels.triton.instructions import FULL_PRECISION, narrowed
 from packweight.kernels.triton.launch import launch, processors
 from packweight.kernels.triton.operands import Form, Operand, Weight
 from packweight.kernels.triton.spans import decode_tile, prefetch_spans
@@ -121,9 +121,7 @@ def _tile(form: Form, dtype: torch.dtype, tokens: int, transposed: bool) -> Tile
     return Tile(128, 64, 128, 2)
 
 
-def gemm(
-    out: Tensor, x: Tensor, matrix: Operand, bias: Tensor | None, groups: Groups, transposed: bool
-) -> None:
+def gemm(out: Tensor, x: Tensor, matrix: Operand, bias: Tensor | None, groups: Groups, transposed: bool) -> None:
     (tokens, inputs), outputs = x.shape, out.shape[1]
     tile = _tile(matrix.form, x.dtype, ceil_div(tokens, groups.experts), transposed)
     slots, steps = groups.slots(tokens, tile.tokens), ceil_div(inputs, tile.depth)
@@ -146,7 +144,7 @@ def gemm(
         DEPTH=tile.depth,
         RUN=min(4, max(1, tile.outputs * tile.depth // matrix.form.span // (32 * _WARPS))),
         TRANSPOSED=transposed,
-        PRECISION="ieee" if matrix.form.exact and x.dtype == torch.float32 else None,
+        PRECISION=FULL_PRECISION if matrix.form.exact and x.dtype == torch.float32 else None,
         num_warps=_WARPS,
         num_stages=tile.stages,
     )

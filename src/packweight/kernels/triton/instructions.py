@@ -8,6 +8,8 @@ from triton.language import constexpr, tensor
 
 _INTERPRETED = constexpr(knobs.runtime.interpret)
 PTX = constexpr(not knobs.runtime.interpret and torch.version.hip is None)
+# Three bfloat16 hold all 24 bits of a float32, and six of their nine products give all of the result's.
+FULL_PRECISION = "ieee" if knobs.runtime.interpret else "bf16x6"
 BIAS = constexpr(32768.0)
 
 
@@ -83,6 +85,12 @@ def fetch(pointer: tensor, WORDS: constexpr) -> tl.tuple:
         for i in tl.static_range(WORDS):
             words += (tl.load(pointer.to(tl.pointer_type(tl.uint32)) + i),)
     return words
+
+
+@triton.jit
+def look_up(table: tensor, index: tensor, WORDS: constexpr) -> tl.tuple:
+    """An entry of WORDS words from a table of them."""
+    return fetch(table + WORDS * index, WORDS)
 
 
 @triton.jit

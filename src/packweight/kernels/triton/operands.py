@@ -99,7 +99,7 @@ def _describe(layout: Layout, exact: bool, whole_tiles: bool, alignment: int) ->
         layout.row_bytes,
         layout.header_bytes,
         4 * (1 + layout.factor_count) if layout.scales == "nested" else 0,
-        layout.shared_words,
+        0 if layout.codes in _GRIDS else layout.shared_words,
         starts.get("nested_map", starts.get("step_units", 0)),
         starts.get("runs", 0),
     )

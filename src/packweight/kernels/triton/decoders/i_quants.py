@@ -15,7 +15,7 @@ from packweight.kernels.triton.fields import (
     word,
     words,
 )
-from packweight.kernels.triton.instructions import fetch
+from packweight.kernels.triton.instructions import look_up
 
 
 @triton.jit
@@ -48,7 +48,7 @@ def _eights(tables: Tables, qs: tensor, qh: tensor, STEP: constexpr, BITS: const
     """Four points of eight values. An index is a byte of qs under BITS bits of qh, which are STEP bits apart."""
     points = ()
     for i in tl.static_range(4):
-        points += fetch(tables.shared + 2 * (qs >> 8 * i & 255 | (qh >> STEP * i & 2**BITS - 1) << 8), 2)
+        points += look_up(tables.shared, qs >> 8 * i & 255 | (qh >> STEP * i & 2**BITS - 1) << 8, 2)
     return points
 
 
@@ -57,7 +57,7 @@ def _fours(tables: Tables, qs: tl.tuple, qh: tensor) -> tl.tuple:
     """Eight points of four values. An index is a byte of qs under one bit of qh."""
     points = ()
     for i in tl.static_range(8):
-        points += fetch(tables.shared + (qs[i // 4] >> 8 * (i % 4) & 255 | (qh >> i & 1) << 8), 1)
+        points += look_up(tables.shared, qs[i // 4] >> 8 * (i % 4) & 255 | (qh >> i & 1) << 8, 1)
     return points
 
 
@@ -79,7 +79,7 @@ def iq2_xs(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
     points, signs = (), tl.cast(0, tl.uint32)
     for i in tl.static_range(4):
         entry = qs[i // 2] >> 16 * (i % 2)
-        points += fetch(tables.shared + 2 * (entry & 511), 2)
+        points += look_up(tables.shared, entry & 511, 2)
         signs |= _even_signs(entry >> 9) << 8 * i
     return _signed(points, signs), 128.0, (_scale(d, scales, 0.25), _scale(d, scales >> 4, 0.25)), ()
 

@@ -15,7 +15,7 @@ from packweight.kernels.triton.fields import (
     word,
     words,
 )
-from packweight.kernels.triton.instructions import byte_of, fetch
+from packweight.kernels.triton.instructions import byte_of, look_up
 
 _WIDTHS = constexpr(UINT_WIDTHS)
 _RUNS = constexpr(len(UINT_WIDTHS))
@@ -35,7 +35,7 @@ def _looked_up(block: Cursor, tables: Tables, BITS: constexpr, VALUES: constexpr
     codes = _codes(block, BITS)
     values = ()
     for i in tl.static_range(32):
-        values += fetch(tables.shared + VALUES * byte_of(codes[i // 4], i % 4), VALUES)
+        values += look_up(tables.shared, byte_of(codes[i // 4], i % 4), VALUES)
     return [single(value) for value in values], 0.0, (), ()
 
 
