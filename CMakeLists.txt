@@ -14,3 +14,4 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 add_subdirectory(csrc/encoders)
+add_subdirectory(csrc)

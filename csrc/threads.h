@@ -27,25 +27,37 @@ inline int thread_count() {
   return static_cast<int>(size);
 }
 
-// Calls body(index) for each index below count. Threads claim indices as they go, so a slow one holds nobody up.
+// Calls body(index) for each index below count. Each thread works through its own stretch of indices, which keeps its
+// reads sequential, and then helps the others, so a slow thread holds nobody up.
 template <class Body>
 void parallel_for(int64_t count, const Body& body) {
-  const int64_t threads = std::min<int64_t>(count, count > 1 ? thread_count() : 1);
-  if (threads <= 1) {
+  constexpr int64_t kMaxThreads = 256;
+  const int64_t threads = count > 1 ? std::min<int64_t>({count, thread_count(), kMaxThreads}) : 1;
+  if (threads == 1) {
     for (int64_t index = 0; index < count; ++index) body(index);
     return;
   }
+  struct alignas(64) Stretch {
+    int64_t next, end;
+  } stretches[kMaxThreads];
+  for (int64_t i = 0; i < threads; ++i) stretches[i] = {count * i / threads, count * (i + 1) / threads};
   struct Job {
     const Body& body;
-    int64_t count;
-    alignas(64) std::atomic<int64_t> next{0};
+    Stretch* stretches;
+    int64_t threads;
     std::atomic<bool> failed{false};
     std::exception_ptr error{};
-  } job{body, count};
-  const ThreadPool::Task task = [](int64_t, int64_t, void* context) {
+  } job{body, stretches, threads};
+  const ThreadPool::Task task = [](int64_t own, int64_t, void* context) {
     Job& job = *static_cast<Job*>(context);
     try {
-      for (int64_t index; (index = job.next.fetch_add(1, std::memory_order_relaxed)) < job.count;) job.body(index);
+      for (int64_t turn = 0; turn < job.threads; ++turn) {
+        Stretch& stretch = job.stretches[(own + turn) % job.threads];
+        while (__atomic_load_n(&stretch.next, __ATOMIC_RELAXED) < stretch.end) {
+          const int64_t index = __atomic_fetch_add(&stretch.next, 1, __ATOMIC_RELAXED);
+          if (index < stretch.end) job.body(index);
+        }
+      }
     } catch (...) {
       if (!job.failed.exchange(true)) job.error = std::current_exception();
     }

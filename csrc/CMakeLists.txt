@@ -1,0 +1,25 @@
+# The kernels without their binding, which the tests also build for emulated CPUs.
+add_library(kernels STATIC dequantize.cpp dispatch.cpp plan.cpp products.cpp tables.cpp tiling.cpp)
+
+function(add_instruction_set name)
+  add_library(isa_${name} OBJECT isa.cpp)
+  target_compile_definitions(isa_${name} PRIVATE PW_ISA=${name})
+  target_compile_options(isa_${name} PRIVATE -fno-strict-aliasing ${ARGN})
+  target_sources(kernels PRIVATE $<TARGET_OBJECTS:isa_${name}>)
+  string(TOUPPER ${name} capitals)
+  target_compile_definitions(kernels PRIVATE PW_HAS_${capitals})
+endfunction()
+
+add_instruction_set(portable -O2)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns about its own AVX-512 headers.
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c
+                      -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()
+
+nanobind_add_module(_kernels NOMINSIZE NB_DOMAIN packweight binding.cpp)
+target_link_libraries(_kernels PRIVATE kernels)
+install(TARGETS _kernels LIBRARY DESTINATION packweight)

@@ -1,0 +1,97 @@
+// What decoders are written with. A lane is a row, so a decoder reads like scalar code for one block, with the offsets
+// of the format's own specification.
+//
+// An integer decoder has codes(block, v), the four codes from value v on, one to a byte, and scale(block, v), with
+// offset(block, v) if the format has one. A float decoder has value(block, v). The loops unroll over v, so all that
+// depends on it is constant, and the compiler shares what neighbouring calls have in common.
+#pragma once
+
+#include "kernels.h"
+
+namespace packweight {
+namespace {
+
+constexpr int kSlices = kTileRows / kLanes;
+
+struct Block {
+  const uint8_t* bytes;
+  int first_lane;
+  int64_t column;
+  const Span& span;
+
+  PW_INLINE U32 word(int offset) const { return load<U32>(bytes + kTileRows * offset + 4 * first_lane); }
+  // The word that holds byte `index` of the array at `offset`, shifted so that this byte is lowest.
+  PW_INLINE U32 from_byte(int offset, int index) const { return word(offset + index / 4 * 4) >> 8 * (index % 4); }
+  PW_INLINE U32 byte(int offset, int index) const { return from_byte(offset, index) & 255; }
+
+  // A block's odd field.
+  PW_INLINE F32 half(int offset) const { return widen(load<Halves>(bytes + kTileRows * offset + 2 * first_lane)); }
+  PW_INLINE U32 lone_byte(int offset) const {
+    return __builtin_convertvector(load<Bytes>(bytes + kTileRows * offset + first_lane), U32);
+  }
+
+  // A float16 that shares its word.
+  PW_INLINE F32 low_half(int offset) const { return widen(low_halves(word(offset))); }
+  PW_INLINE F32 high_half(int offset) const { return widen(high_halves(word(offset))); }
+
+  // Nearly every format deals `Width`-bit fields to `Size` bytes: values 0 to Size - 1 take each byte's lowest field,
+  // the next Size values the next field, and so on; then the next Size bytes follow. The result is at bit `to`.
+  template <int Width, int Size>
+  PW_INLINE U32 plane(int offset, int v, int to = 0) const {
+    constexpr int kValues = Size * 8 / Width;
+    const U32 fields = word(offset + v / kValues * Size + v % Size);
+    const int from = v % kValues / Size * Width;
+    return (from > to ? fields >> (from - to) : fields << (to - from)) & (((1u << Width) - 1) * 0x01010101 << to);
+  }
+
+  PW_INLINE F32 header_scale(int v) const {
+    const int64_t step = ((column + v) >> span.scale_shift) - (span.column >> span.scale_shift);
+    return load<F32>(span.scales + kTileRows * step + first_lane);
+  }
+};
+
+template <int Byte>
+constexpr int same_byte(int i) {
+  return i / 4 * 4 + Byte;
+}
+
+// Bits `first` to `first + 3` of each word, as bytes of all ones or all zeros.
+PW_INLINE U32 spread_bits(U32 words, int first) {
+  const U8 bytes = U8(words), mask = U8(splat(0x08040201u << first % 8));
+  const U8 repeated = first < 8    ? permute<same_byte<0>>(bytes, bytes)
+                      : first < 16 ? permute<same_byte<1>>(bytes, bytes)
+                      : first < 24 ? permute<same_byte<2>>(bytes, bytes)
+                                   : permute<same_byte<3>>(bytes, bytes);
+  return U32((repeated & mask) == mask);
+}
+
+PW_INLINE U32 negate_where(U32 mask, U32 bytes) { return U32(U8(bytes ^ mask) - U8(mask)); }
+PW_INLINE U32 add_to_bytes(U32 bytes, int amount) { return U32(U8(bytes) + uint8_t(amount)); }
+
+// Codes that reach further than this leave too few bits for activations in a 16-bit sum.
+constexpr int kReachOf16BitSums = 96;
+
+template <int Values, int Size, int Group, int Zero, int Reach, bool Offset = false, bool Paired = false>
+struct IntegerCodes {
+  static constexpr int kValues = Values, kBytes = Size, kZero = Zero;
+  static constexpr CodeShape kShape{Group, Zero, Reach, Offset, Paired};
+};
+
+// The zero code that this instruction set wants signed values to be moved to.
+constexpr int zero_for(int reach) { return !kUnsignedCodes || (kSums16 && reach > kReachOf16BitSums) ? 0 : reach; }
+
+template <int Values, int Size, int Group, int Reach, bool Paired = false>
+using SignedCodes = IntegerCodes<Values, Size, Group, zero_for(Reach), Reach, false, Paired>;
+
+struct ByteTable {
+  uint8_t entries[16];
+};
+
+constexpr ByteTable byte_table(const int (&values)[16], int zero) {
+  ByteTable table{};
+  for (int i = 0; i < 16; ++i) table.entries[i] = uint8_t(values[i] + zero);
+  return table;
+}
+
+}  // namespace
+}  // namespace packweight

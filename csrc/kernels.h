@@ -1,0 +1,112 @@
+// The inner loops, as a table of functions. isa.cpp fills one table for each instruction set; the code that shares
+// out the work is compiled once and calls through the table that the CPU supports.
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "matrix.h"
+
+namespace packweight {
+
+// Some consecutive blocks of one tile.
+struct Span {
+  const uint8_t* blocks;
+  int64_t column, columns;
+  const float* scales;  // [step][16], from the header, starting at the step that holds `column`
+  int scale_shift;
+  const uint8_t* table;  // the matrix's table as byte codes, or its type's grid
+};
+
+// What a decoder's integer codes are, and so how activations must be rounded to meet them.
+struct CodeShape {
+  int group;    // values that share a scale; 0 for float types
+  int zero;     // the code that means zero
+  int reach;    // the largest |code - zero|
+  bool offset;  // the value is code * scale + offset, and `zero` only centres the sums
+  bool paired;  // each eight values come in the order 0 2 4 6 1 3 5 7
+
+  bool operator==(const CodeShape&) const = default;
+};
+
+// A group of activations rounded to 8 bits is its codes, followed by this.
+struct GroupFacts {
+  float scale;
+  uint32_t start;  // the sum that cancels the weights' zero code
+  float sum;       // of the rounded values
+};
+
+constexpr int64_t rounded_bytes(int64_t columns, int group) { return columns / group * (group + sizeof(GroupFacts)); }
+
+// Bytes that a loop should ask memory for while it computes.
+struct Upcoming {
+  const uint8_t* bytes;
+  int64_t count;
+};
+
+// Sums are [token][16], and every loop adds to them.
+struct Decoder {
+  const char* name;
+  int block_values, block_bytes;
+  CodeShape shape;
+  // One token: rounded activations, or floats for a float type.
+  void (*gemv)(const Span& span, const void* x, float* sums);
+  // Into a panel that `gemm` or Kernels::expand reads. Float types write [column][16] floats.
+  void (*unpack)(const Span& span, bool for_gemm, void* panel);
+  void (*gemm)(const void* panel, int64_t columns, const uint8_t* x, int64_t x_stride, int64_t tokens, float* sums,
+               Upcoming upcoming);
+};
+
+// What a code stands for when it is expanded to floats.
+enum class Lookup { none, single, pair };
+
+enum class Activation { silu, gelu_tanh, clamped_swiglu };
+
+// Queries of one key-value head over its float16 cache. Query i sees the keys in [first[i], last[i]) that `visible`
+// allows.
+struct Attention {
+  int queries, head_size;
+  const float* q[kTileRows];
+  float* out[kTileRows];
+  int32_t first[kTileRows], last[kTileRows];
+  float sink[kTileRows];  // a logit that takes weight but has no value; -inf for none
+  const uint16_t *keys, *values;
+  const uint8_t* visible;  // or null
+  float scale, softcap;
+};
+
+// Rows of floats that are rounded or worked on in place may be read, up to a multiple of this, past their end.
+constexpr int64_t kRowSlack = 512;
+
+struct Kernels {
+  const char* name;
+  std::span<const Decoder> decoders;
+
+  void (*to_floats)(const void* source, Float type, int64_t count, float* result);
+  void (*from_floats)(const float* source, Float type, int64_t count, void* result);
+  void (*rotate)(float* values, int64_t count, int size);
+  void (*round_activations)(const float* values, int64_t count, CodeShape shape, uint8_t* result);
+  void (*header_scales)(const Matrix& matrix, const uint8_t* header, int64_t first, int64_t last, float* result);
+  // An unpacked panel of `codes` codes to [column][16] floats, exactly as the format defines them.
+  void (*expand)(const void* panel, int64_t codes, CodeShape shape, Lookup lookup, const float* table, const Span& span,
+                 Float rounding, float* result);
+  void (*float_gemm)(const float* panel, int64_t depth, const float* x, int64_t x_stride, int64_t tokens, float* sums);
+
+  void (*rms_norm)(const float* x, const float* weight, float weight_offset, float epsilon, int64_t count, float* result);
+  void (*gate)(Activation activation, float alpha, float limit, float* gate, const float* up, int64_t count);
+  void (*attend)(const Attention& attention, float* scratch);
+
+  uint32_t (*read_memory)(const uint8_t* bytes, int64_t count);
+  int64_t (*run_dots)(int64_t rounds);  // returns the operations done
+};
+
+// The floats of scratch that Kernels::attend needs.
+constexpr int64_t attention_scratch(int64_t keys, int64_t head_size) { return kTileRows * (keys + 64) + 128 * head_size; }
+
+// The tables that this CPU can run, best first, and the one in use.
+std::vector<const Kernels*> available_kernels();
+const Kernels& kernels();
+void use_kernels(std::string_view name);
+
+}  // namespace packweight

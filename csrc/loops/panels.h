@@ -1,0 +1,130 @@
+// A panel is part of a tile, decoded once into the first-level cache to be used for many tokens.
+#pragma once
+
+#include "loops/gemv.h"
+
+namespace packweight {
+namespace {
+
+template <int Group>
+struct PanelGroup {
+  U32 codes[Group / 4][kSlices];
+  F32 scale[kSlices], offset[kSlices];
+};
+
+template <class D>
+void unpack_integers(const Span& source, bool for_gemm, void* result) {
+  constexpr int kGroup = D::kShape.group, kGroups = D::kValues / kGroup;
+  const Span span = source;
+  PanelGroup<kGroup>* __restrict panel = static_cast<PanelGroup<kGroup>*>(result);
+  const uint8_t* bytes = span.blocks;
+  for (int64_t done = 0; done < span.columns; done += D::kValues, bytes += kTileRows * D::kBytes, panel += kGroups) {
+    _Pragma("GCC unroll 1") for (int slice = 0; slice < kSlices; ++slice) {
+      const Block block{bytes, slice * kLanes, span.column + done, span};
+      PW_UNROLL for (int group = 0; group < kGroups; ++group) {
+        const int v = group * kGroup;
+        U32 codes[kGroup / 4];  // all loads come before the stores, which might alias them
+        PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) codes[i] = D::codes(block, v + 4 * i);
+        const F32 scale = D::scale(block, v);
+        if constexpr (D::kShape.offset) {
+          panel[group].offset[slice] = for_gemm ? centred_offset<D>(block, v, scale) : D::offset(block, v);
+        }
+        panel[group].scale[slice] = scale;
+        PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) panel[group].codes[i][slice] = codes[i];
+      }
+    }
+  }
+}
+
+template <class D>
+void unpack_floats(const Span& source, bool, void* result) {
+  const Span span = source;
+  F32* __restrict panel = static_cast<F32*>(result);
+  const uint8_t* bytes = span.blocks;
+  for (int64_t done = 0; done < span.columns; done += D::kValues, bytes += kTileRows * D::kBytes) {
+    _Pragma("GCC unroll 1") for (int slice = 0; slice < kSlices; ++slice) {
+      const Block block{bytes, slice * kLanes, span.column + done, span};
+      prefetch_part<D, kSlices>(bytes, slice);
+      PW_UNROLL for (int v = 0; v < D::kValues; ++v) panel[(done + v) * kSlices + slice] = D::value(block, v);
+    }
+  }
+}
+
+template <int Group, Lookup How>
+void expand_codes(const void* source, int64_t codes, CodeShape shape, const float* table, const Span& span, F32* result) {
+  constexpr int kPerCode = How == Lookup::pair ? 2 : 1;
+  const auto* panel = static_cast<const PanelGroup<Group>*>(source);
+  // Table indices were unpacked as uint codes, whose reach is half their range.
+  const int shift = shape.offset ? 0 : (How == Lookup::none ? 0 : shape.reach) - shape.zero;
+  for (int64_t done = 0; done < codes; done += Group, ++panel) {
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const Block block{nullptr, slice * kLanes, span.column + done * kPerCode, span};
+      const F32 offset = shape.offset ? panel->offset[slice] : -F32{};
+      for (int i = 0; i < Group / 4; ++i) {
+        const U32 four = add_to_bytes(panel->codes[i][slice], shift);
+        const F32 scale = How == Lookup::pair ? block.header_scale(8 * i) : panel->scale[slice];
+        F32* out = result + (done + 4 * i) * kPerCode * kSlices + slice;
+        PW_UNROLL for (int byte = 0; byte < 4; ++byte) {
+          if constexpr (How == Lookup::none) {
+            out[byte * kSlices] = to_float(I32(four << (24 - 8 * byte)) >> 24) * scale + offset;
+          } else {
+            PW_UNROLL for (int part = 0; part < kPerCode; ++part) {
+              out[(byte * kPerCode + part) * kSlices] = F32(gather(table + part, (four >> 8 * byte & 255) * kPerCode)) * scale;
+            }
+          }
+        }
+      }
+    }
+  }
+}
+
+void expand(const void* panel, int64_t codes, CodeShape shape, Lookup lookup, const float* table, const Span& span,
+            Float rounding, float* result) {
+  const auto loop = lookup == Lookup::pair     ? expand_codes<32, Lookup::pair>
+                    : lookup == Lookup::single ? expand_codes<32, Lookup::single>
+                    : shape.group == 32        ? expand_codes<32, Lookup::none>
+                                               : expand_codes<16, Lookup::none>;
+  F32* values = reinterpret_cast<F32*>(result);
+  loop(panel, codes, shape, table, span, values);
+  if (rounding == Float::f32) return;
+  for (int64_t i = 0; i < span.columns * kSlices; ++i) {
+    values[i] = rounding == Float::f16 ? widen(narrow(values[i])) : F32(round_to_bfloat(values[i]));
+  }
+}
+
+// Decodes steps [first, last) of a tile's header; see Layout in formats/layout.py.
+void header_scales(const Matrix& matrix, const uint8_t* header, int64_t first, int64_t last, float* result) {
+  const Layout& layout = *matrix.layout;
+  const auto each_step = [&](auto decode) {
+    for (int64_t step = first; step < last; ++step) {
+      PW_UNROLL for (int lane = 0; lane < kTileRows; lane += kLanes) {
+        const auto word = [&](int64_t index) { return load<U32>(header + 4 * (kTileRows * index + lane)); };
+        store<F32>(result + (step - first) * kTileRows + lane, decode(word, step));
+      }
+    }
+  };
+  switch (layout.scales) {
+    case Scales::none:
+      return each_step([](auto, int64_t) { return splat(1.0f); });
+    case Scales::f32:
+      return each_step([](auto word, int64_t step) { return F32(word(step)); });
+    case Scales::f16:
+      return each_step([](auto word, int64_t step) { return widen(low_halves(word(step / 2) >> int(step % 2 * 16))); });
+    case Scales::bf16:
+      return each_step([](auto word, int64_t step) { return F32(word(step / 2) >> int(step % 2 * 16) << 16); });
+    case Scales::nested:
+      return each_step([map = matrix.floats(layout.nested_map), codes = 1 + layout.factor_count, up = layout.scale_shift,
+                        down = layout.nested_shift](auto word, int64_t step) {
+        const U32 code = word(codes + (step >> 2)) >> int((step & 3) * 8) & 255;
+        return F32(gather(map, code)) * F32(word(1 + (step << up >> down))) + F32(word(0));
+      });
+    case Scales::squared:
+      return each_step([units = matrix.floats(layout.step_units)](auto word, int64_t step) {
+        const F32 root = to_float((word(step >> 3) >> int((step & 7) * 4) & 15) + 1);
+        return widen(narrow(root * root * units[step]));
+      });
+  }
+}
+
+}  // namespace
+}  // namespace packweight

@@ -1,0 +1,73 @@
+// How one matrix is read during one call: its decoders, its tables and the form that its inputs take.
+#pragma once
+
+#include "kernels.h"
+#include "scratch.h"
+
+namespace packweight {
+
+// Columns that one decoder reads. Only EXL2 has more than one run.
+struct Run {
+  const Decoder* decoder;
+  int64_t column, columns;
+  int64_t row_offset, input_offset;  // in bytes
+};
+
+// Floats are decoded this many columns at a time: a whole number of blocks of any type, and 16 KB for a tile.
+constexpr int64_t kFloatPanelColumns = 256;
+
+// A thread's buffers.
+struct Workspace {
+  alignas(64) uint8_t codes[40 << 10];
+  alignas(64) float floats[kFloatPanelColumns * kTileRows];
+  Scratch tile, scales, row, other_row, sums, panels;
+
+  static Workspace& mine();
+};
+
+class Plan {
+ public:
+  // Checks the parts of the matrix that steer addresses, so that no bytes can lead a kernel out of bounds.
+  Plan(const Matrix& matrix, bool exact);
+
+  const Kernels& isa;
+  const Matrix matrix;
+  const Layout& layout;
+
+  bool rounds_inputs() const { return rounds_inputs_; }
+  std::span<const Run> runs() const { return {runs_, run_count_}; }
+  // The size of a prepared input row.
+  int64_t input_bytes() const { return input_bytes_; }
+  // What sums of rounded products are multiplied by.
+  float unit() const { return unit_; }
+  bool takes_same_inputs(const Plan& other) const;
+
+  // Puts a row of inputs into the stored order and basis, rounded if the plan rounds.
+  void prepare_input(const void* x, Float type, uint8_t* result, Workspace& workspace) const;
+  // The way back, for stored_columns floats, which it overwrites.
+  void finish_row(float* stored, Float type, void* result, Workspace& workspace) const;
+
+  // Where a column's block starts in a row.
+  int64_t row_offset(const Run& run, int64_t column) const;
+  // These columns of a tile, valid until the workspace's next use.
+  Span span(int64_t tile, const Run& run, int64_t column, int64_t columns, Workspace& workspace) const;
+  // Exact values, [column][16], in the workspace. The plan must not round, and the span must fit a float panel.
+  const float* decode(const Run& run, const Span& span, Workspace& workspace) const;
+
+ private:
+  void add_run(std::string_view decoder, int64_t columns);
+  void plan_table();
+  void plan_mixed();
+  void check_order() const;
+
+  Run runs_[6];
+  size_t run_count_ = 0;
+  bool rounds_inputs_;
+  Lookup lookup_ = Lookup::none;
+  int64_t input_bytes_ = 0, row_bytes_used_;
+  float unit_ = 1;
+  const uint8_t* grid_;
+  uint8_t table_[512] = {};
+};
+
+}  // namespace packweight

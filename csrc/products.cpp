@@ -1,0 +1,237 @@
+#include "products.h"
+
+#include <algorithm>
+
+#include "plan.h"
+#include "threads.h"
+#include "tiling.h"
+
+namespace packweight {
+namespace {
+
+// A task's activations for one panel (256 tokens of 512 rounded or 256 float columns) stay in the second-level cache
+// while it takes them through its tiles.
+constexpr int64_t kTaskTokens = 256, kIntegerPanelColumns = 512, kMostTaskTiles = 8;
+// Long inputs are taken in passes of about this many values, which bounds the memory that a thread keeps.
+constexpr int64_t kPassValues = 4 << 20;
+// Below this many values, preparing inputs takes less time than waking the other threads.
+constexpr int64_t kParallelValues = 16 << 10;
+
+struct Job : Product {
+  Job(const Product& product, bool exact) : Product(product), plan(product.matrix, exact) {}
+
+  Plan plan;
+  int64_t input_offset = 0, output_offset = 0;
+  int64_t task_tiles = 0, task_tokens = 0;
+};
+
+// Numbers the tasks of several jobs in one sequence.
+class Tasks {
+ public:
+  void add(int64_t count) { ends_.push_back(total() + count); }
+  int64_t total() const { return ends_.empty() ? 0 : ends_.back(); }
+
+  void run(std::span<const Job> jobs, auto body, bool in_parallel = true) const {
+    const auto one = [&](int64_t task) {
+      const size_t job = std::ranges::upper_bound(ends_, task) - ends_.begin();
+      body(jobs[job], task - (job ? ends_[job - 1] : 0), Workspace::mine());
+    };
+    if (in_parallel) return parallel_for(total(), one);
+    for (int64_t task = 0; task < total(); ++task) one(task);
+  }
+
+ private:
+  std::vector<int64_t> ends_;
+};
+
+void in_passes(std::span<const Product> products, bool exact, bool transposed, void (*run)(std::span<Job>)) {
+  std::vector<Job> jobs;
+  jobs.reserve(products.size());
+  int64_t values = 0;
+  for (const Product& product : products) {
+    const int64_t width = product.matrix.layout->stored_columns + (transposed ? product.matrix.row_count : 0);
+    const int64_t most = std::max<int64_t>(kPassValues / width / kTaskTokens * kTaskTokens, 48);
+    for (int64_t first = 0; first < product.tokens; first += most) {
+      Product piece = product;
+      piece.x = product.x.from(first), piece.y = product.y.from(first), piece.tokens = std::min(most, product.tokens - first);
+      if (values && values + piece.tokens * width > kPassValues) run(jobs), jobs.clear(), values = 0;
+      jobs.emplace_back(piece, exact);
+      values += piece.tokens * width;
+    }
+  }
+  if (values) run(jobs);
+}
+
+// Equal shares of at most about kTaskTokens, in whole batches for every instruction set.
+int64_t share_of(int64_t tokens, int64_t least_shares) {
+  return std::min(tokens, round_up(ceil_div(tokens, std::max(least_shares, ceil_div(tokens, kTaskTokens))), 24));
+}
+
+uint8_t* pass_memory(int64_t bytes) {
+  thread_local Scratch scratch;
+  return scratch.get<uint8_t>(bytes);
+}
+
+// The packed bytes of the panel that comes after this one, in a task or at the start of the next.
+Upcoming after(const Plan& plan, const Run& run, int64_t tile, int64_t first_tile, int64_t end_tile, int64_t column) {
+  if (++tile == end_tile) {
+    column += kIntegerPanelColumns;
+    column < run.column + run.columns ? tile = first_tile : column = run.column;
+  }
+  if (!plan.matrix.is_interleaved(tile)) return {nullptr, 0};
+  const int64_t begin = plan.row_offset(run, column);
+  const int64_t end = plan.row_offset(run, std::min(column + kIntegerPanelColumns, run.column + run.columns));
+  return {plan.matrix.rows + kTileRows * (tile * plan.layout.row_bytes + begin), kTileRows * (end - begin)};
+}
+
+// sums[tile][token][16] += tiles times prepared inputs.
+void add_products(const Plan& plan, int64_t first_tile, int64_t end_tile, const uint8_t* x, int64_t tokens, float* sums,
+                  Workspace& workspace) {
+  for (const Run& run : plan.runs()) {
+    const Decoder& decoder = *run.decoder;
+    const bool direct = tokens == 1 && (plan.rounds_inputs() || !decoder.shape.group);
+    const int64_t step = direct ? run.columns : plan.rounds_inputs() ? kIntegerPanelColumns : kFloatPanelColumns;
+    for (int64_t done = 0; done < run.columns; done += step) {
+      const int64_t column = run.column + done, columns = std::min(step, run.columns - done);
+      const uint8_t* inputs = x + (plan.rounds_inputs() ? run.input_offset + rounded_bytes(done, decoder.shape.group) : 4 * column);
+      for (int64_t tile = first_tile; tile < end_tile; ++tile) {
+        const Span span = plan.span(tile, run, column, columns, workspace);
+        float* tile_sums = sums + (tile - first_tile) * tokens * kTileRows;
+        if (direct) {
+          decoder.gemv(span, inputs, tile_sums);
+        } else if (plan.rounds_inputs()) {
+          decoder.unpack(span, true, workspace.codes);
+          decoder.gemm(workspace.codes, columns, inputs, plan.input_bytes(), tokens, tile_sums,
+                       after(plan, run, tile, first_tile, end_tile, column));
+        } else {
+          plan.isa.float_gemm(plan.decode(run, span, workspace), columns, reinterpret_cast<const float*>(inputs),
+                              plan.input_bytes() / 4, tokens, tile_sums);
+        }
+      }
+    }
+  }
+}
+
+void multiply_task(const Job& job, const uint8_t* inputs, int64_t task, Workspace& workspace) {
+  const Plan& plan = job.plan;
+  const int64_t shares = ceil_div(job.tokens, job.task_tokens);
+  const int64_t first_tile = task / shares * job.task_tiles, tiles = std::min(job.task_tiles, job.matrix.tile_count() - first_tile);
+  const int64_t first_token = task % shares * job.task_tokens, tokens = std::min(job.task_tokens, job.tokens - first_token);
+  float* sums = workspace.sums.get<float>(tiles * tokens * kTileRows);
+  std::fill_n(sums, tiles * tokens * kTileRows, 0.0f);
+  add_products(plan, first_tile, first_tile + tiles, inputs + first_token * plan.input_bytes(), tokens, sums, workspace);
+
+  const int64_t first_row = first_tile * kTileRows, rows = std::min(tiles * kTileRows, job.matrix.row_count - first_row);
+  const float unit = plan.unit();
+  float bias[kMostTaskTiles * kTileRows], outputs[kMostTaskTiles * kTileRows];
+  std::fill_n(bias, tiles * kTileRows, 0.0f);
+  if (job.bias) plan.isa.to_floats(static_cast<const char*>(job.bias) + first_row * size_of(job.y.type), job.y.type, rows, bias);
+  for (int64_t token = 0; token < tokens; ++token) {
+    for (int64_t tile = 0; tile < tiles; ++tile) {
+      const float* sum = sums + (tile * tokens + token) * kTileRows;
+      for (int i = 0; i < kTileRows; ++i) outputs[tile * kTileRows + i] = sum[i] * unit + bias[tile * kTileRows + i];
+    }
+    void* y = job.y.at(first_token + token, first_row);
+    for (int64_t i = 0; job.accumulate && i < rows; ++i) outputs[i] += static_cast<const float*>(y)[i];
+    plan.isa.from_floats(outputs, job.y.type, rows, y);
+  }
+}
+
+bool same_inputs(const Job& a, const Job& b) {
+  return a.tokens == b.tokens && (a.tokens == 1 ? a.x.at(0) == b.x.at(0) : a.x == b.x) && a.plan.takes_same_inputs(b.plan);
+}
+
+void multiply_pass(std::span<Job> jobs) {
+  Tasks preparations, products;
+  int64_t input_bytes = 0, input_values = 0, tiles = 0;
+  for (const Job& job : jobs) tiles += job.matrix.tile_count();
+  const int64_t tiles_for_balance = std::clamp<int64_t>(tiles / (16 * thread_count()), 1, 4);
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    Job& job = jobs[i];
+    const Job* twin = nullptr;
+    for (size_t back = 1; back <= std::min<size_t>(i, 2); ++back) twin = same_inputs(job, jobs[i - back]) ? &jobs[i - back] : twin;
+    job.input_offset = twin ? twin->input_offset : input_bytes;
+    preparations.add(twin ? 0 : job.tokens);
+    if (!twin) input_bytes += job.tokens * job.plan.input_bytes(), input_values += job.tokens * job.plan.layout.columns;
+    // One token: tasks of about 32 KB, small enough to even out the threads' ends.
+    job.task_tiles = job.tokens > 1 ? tiles_for_balance : std::clamp<int64_t>(2048 / job.plan.layout.row_bytes, 1, kMostTaskTiles);
+    job.task_tokens = share_of(job.tokens, 1);
+    products.add(ceil_div(job.matrix.tile_count(), job.task_tiles) * ceil_div(job.tokens, job.task_tokens));
+  }
+  uint8_t* inputs = pass_memory(input_bytes);
+  const auto prepare = [&](const Job& job, int64_t token, Workspace& workspace) {
+    job.plan.prepare_input(job.x.at(token), job.x.type, inputs + job.input_offset + token * job.plan.input_bytes(), workspace);
+  };
+  preparations.run(jobs, prepare, input_values > kParallelValues);
+  products.run(jobs, [&](const Job& job, int64_t task, Workspace& workspace) {
+    multiply_task(job, inputs + job.input_offset, task, workspace);
+  });
+}
+
+int64_t transposed_input_stride(const Job& job) { return round_up(job.matrix.row_count, 16) | 16; }
+
+// One float panel's columns, for some tokens. Decoded tiles are turned so that columns lie across the lanes, and then
+// the same GEMM serves.
+void transposed_task(const Job& job, const float* x, float* y, int64_t task, Workspace& workspace) {
+  constexpr int64_t kDepth = 8 * kTileRows;
+  const Plan& plan = job.plan;
+  const int64_t shares = ceil_div(job.tokens, job.task_tokens), x_stride = transposed_input_stride(job);
+  const int64_t first_token = task % shares * job.task_tokens, tokens = std::min(job.task_tokens, job.tokens - first_token);
+  const Run* run = plan.runs().data();
+  int64_t panel = task / shares;
+  for (; panel * kFloatPanelColumns >= run->columns; ++run) panel -= ceil_div(run->columns, kFloatPanelColumns);
+  const int64_t column = run->column + panel * kFloatPanelColumns;
+  const int64_t columns = std::min(kFloatPanelColumns, run->column + run->columns - column);
+
+  float* sums = workspace.sums.get<float>(columns * tokens);
+  float* turned = workspace.panels.get<float>(columns * kDepth);
+  std::fill_n(sums, columns * tokens, 0.0f);
+  for (int64_t first_row = 0; first_row < job.matrix.row_count; first_row += kDepth) {
+    const int64_t depth = std::min(kDepth, job.matrix.row_count - first_row);
+    for (int64_t row = 0; row < depth; row += kTileRows) {
+      const float* values = plan.decode(*run, plan.span((first_row + row) / kTileRows, *run, column, columns, workspace), workspace);
+      for (int64_t c = 0; c < columns; c += 16) transpose_words(values + 16 * c, 64, turned + c * kDepth + 16 * row, 64, 16, 16);
+    }
+    for (int64_t c = 0; c < columns; c += 16) {
+      plan.isa.float_gemm(turned + c * kDepth, depth, x + first_token * x_stride + first_row, x_stride, tokens, sums + c * tokens);
+    }
+  }
+  for (int64_t token = 0; token < tokens; ++token) {
+    float* row = y + (first_token + token) * plan.layout.stored_columns + column;
+    for (int64_t c = 0; c < columns; c += 16) std::copy_n(sums + c * tokens + 16 * token, 16, row + c);
+  }
+}
+
+void transposed_pass(std::span<Job> jobs) {
+  Tasks rows, products;
+  int64_t floats = 0;
+  for (Job& job : jobs) {
+    job.input_offset = floats;
+    job.output_offset = floats + job.tokens * transposed_input_stride(job);
+    floats = job.output_offset + job.tokens * job.plan.layout.stored_columns;
+    int64_t panels = 0;
+    for (const Run& run : job.plan.runs()) panels += ceil_div(run.columns, kFloatPanelColumns);
+    job.task_tokens = share_of(job.tokens, ceil_div(2 * thread_count(), panels * jobs.size()));
+    rows.add(job.tokens);
+    products.add(panels * ceil_div(job.tokens, job.task_tokens));
+  }
+  float* memory = reinterpret_cast<float*>(pass_memory(4 * floats));
+  rows.run(jobs, [&](const Job& job, int64_t token, Workspace&) {
+    float* row = memory + job.input_offset + token * transposed_input_stride(job);
+    job.plan.isa.to_floats(job.x.at(token), job.x.type, job.matrix.row_count, row);
+  });
+  products.run(jobs, [&](const Job& job, int64_t task, Workspace& workspace) {
+    transposed_task(job, memory + job.input_offset, memory + job.output_offset, task, workspace);
+  });
+  rows.run(jobs, [&](const Job& job, int64_t token, Workspace& workspace) {
+    float* row = memory + job.output_offset + token * job.plan.layout.stored_columns;
+    job.plan.finish_row(row, job.y.type, job.y.at(token), workspace);
+  });
+}
+
+}  // namespace
+
+void multiply(std::span<const Product> products, bool exact) { in_passes(products, exact, false, multiply_pass); }
+void multiply_transposed(std::span<const Product> products) { in_passes(products, true, true, transposed_pass); }
+
+}  // namespace packweight

@@ -1,0 +1,27 @@
+// The operations on packed matrices. Each shares its work among torch's threads.
+#pragma once
+
+#include <span>
+
+#include "matrix.h"
+
+namespace packweight {
+
+struct Product {
+  Matrix matrix;
+  Rows x, y;
+  int64_t tokens;
+  const void* bias = nullptr;  // of y's type
+  bool accumulate = false;     // add to y, which must be float32
+};
+
+// y = x W^T + bias for each product. Many at once, such as experts or q, k and v, cost one fork and join.
+void multiply(std::span<const Product> products, bool exact);
+
+// y = x W, always exact.
+void multiply_transposed(std::span<const Product> products);
+
+void dequantize(const Matrix& stack, int64_t experts, const Rows& result);
+void gather_rows(const Matrix& matrix, std::span<const int64_t> rows, const Rows& result);
+
+}  // namespace packweight

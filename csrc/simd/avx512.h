@@ -1,0 +1,30 @@
+// AVX-512 (F, BW, DQ, VL) with VNNI. See portable.h for what each operation means.
+#pragma once
+
+#include <immintrin.h>
+
+constexpr int kLanes = 16;
+#include "simd/vectors.h"
+
+namespace packweight {
+namespace {
+
+constexpr bool kSums16 = false, kUnsignedCodes = true;
+constexpr int kIntegerTokens = 8, kFloatTokens = 12;
+using Sum = U32;
+
+PW_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+PW_INLINE F32 widen(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
+PW_INLINE Halves narrow(F32 values) { return Halves(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+PW_INLINE U32 gather(const void* words, U32 indices) { return U32(_mm512_i32gather_epi32(__m512i(indices), words, 4)); }
+
+PW_INLINE U32 lookup(const void* table, U32 indices) {
+  return U32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
+}
+
+PW_INLINE U32 lookup_or_zero(const void* table, U32 indices) { return lookup(table, indices); }
+PW_INLINE Sum dot(Sum sum, U32 codes, U32 x) { return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x))); }
+PW_INLINE I32 total(Sum sum) { return I32(sum); }
+
+}  // namespace
+}  // namespace packweight

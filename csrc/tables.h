@@ -1,0 +1,24 @@
+// Lookup tables in the forms that the decoders read.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "kernels.h"
+
+namespace packweight {
+
+// The grids of the IQ types come from the gguf package. `points` is [entries][8 or 4].
+void set_grid(std::string_view type, std::span<const int8_t> points);
+
+// Null for a type that has none.
+const uint8_t* grid_of(std::string_view type);
+
+// Whether bits 6 and 7 of a code only negate the first and the second value of its pair.
+bool is_mirrored(const float* pairs);
+
+// Rounds a table of `entries` codes, with one or two values each, to the bytes that decoders/planar.h looks up.
+// Returns the value of one step.
+float round_table(const float* table, int entries, CodeShape shape, uint8_t* result);
+
+}  // namespace packweight
