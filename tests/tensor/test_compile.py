@@ -51,7 +51,8 @@ def test_one_graph_serves_every_batch_size_forward_and_backward():
 
 def test_inductor_with_the_weight_as_an_argument():
     compiled = torch.compile(lambda x, weight: F.linear(x, weight), fullgraph=True, dynamic=True)
-    for kind, rows in (("higgs4_p2", 40), ("higgs4_p2", 24), ("int4", 40)):
+    # The last two differ in nothing but the meaning of their bytes.
+    for kind, rows in (("higgs4_p2", 40), ("higgs4_p2", 24), ("q4_0", 40), ("iq4_nl", 40)):
         weight, x = random_weight(kind, (rows, 256))[0], torch.randn(5, 256)
         assert torch.equal(compiled(x, weight), F.linear(x, weight))
 

@@ -140,6 +140,10 @@ class PackedTensor(Tensor):
         data, layouts = flatten(self.parts)
         return [f"_bytes_{index}" for index in range(len(data))], (layouts, self.dtype, self.transposed)
 
+    def _stable_hash_for_caching(self) -> str:
+        """The key of torch.compile's cache: everything but the bytes."""
+        return repr((self.shape, self.device, self.__tensor_flatten__(), [part.shape for part in self.parts]))
+
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> "PackedTensor":
         layouts, dtype, transposed = context
