@@ -118,7 +118,7 @@ def train_plane(count: int, generations: int, quadrant: bool = False) -> tuple[T
 def main() -> None:
     torch.manual_seed(SEED)
     grids = {f"b{bits}_p1": train_line(2**bits) for bits in (2, 3, 4)}
-    grids |= {"b2_p2": train_plane(16, 4), "b3_p2": train_plane(64, 10), "b4_p2": train_plane(64, 200, quadrant=True)}
+    grids |= {"b2_p2": train_plane(16, 4), "b3_p2": train_plane(64, 10), "b4_p2": train_plane(64, 50, quadrant=True)}
     for name, (_, error) in grids.items():
         print(f"{name}: mean squared error {error:.6f}")
     lines = [f'"{name}": {json.dumps(points.round(decimals=5).tolist())}' for name, (points, _) in grids.items()]
