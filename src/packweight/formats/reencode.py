@@ -3,14 +3,14 @@
 import itertools
 import json
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from packweight.formats.encode import encode
 from packweight.formats.exl2.groups import recover_groups, unify
-from packweight.formats.layout import Layout
+from packweight.formats.higgs.encode import encode as encode_higgs
+from packweight.formats.higgs.settings import Settings
 from packweight.formats.matrix import PackedMatrix
 from packweight.formats.planar import FLOAT_TYPES
 
@@ -26,7 +26,12 @@ def encode_like(weight: Tensor, old: PackedMatrix) -> PackedMatrix:
         new = encode(_in_scale_type(weight, layout.rounding), layout.format, **options)
         storage = {"storage": facts["storage"]} if "storage" in facts else {}
         return replace(new, layout=replace(new.layout, origin=json.dumps(new.layout.origin_facts() | storage)))
-    return encode(_in_scale_type(weight, layout.scales), layout.format, **_rotation_options(layout))
+    weight = _in_scale_type(weight, layout.scales)
+    if layout.rotation:  # directly, since the 8-bit kind that mixes use has no public name
+        return encode_higgs(
+            weight, layout.format, p=Settings.of(layout).p, group_size=layout.scale_step, hadamard_size=layout.rotation
+        )
+    return encode(weight, layout.format)
 
 
 def _in_scale_type(weight: Tensor, name: str) -> Tensor:
@@ -34,13 +39,6 @@ def _in_scale_type(weight: Tensor, name: str) -> Tensor:
     dtype = FLOAT_TYPES.get(name, weight.dtype)
     limit = torch.finfo(dtype).max
     return weight if dtype == weight.dtype else weight.to(dtype).clamp_(-limit, limit)
-
-
-def _rotation_options(layout: Layout) -> dict[str, Any]:
-    if not layout.rotation:
-        return {}
-    p = 2 if layout.codes.startswith("pair") else 1
-    return {"p": p, "group_size": layout.scale_step, "hadamard_size": layout.rotation}
 
 
 def _encode_exl2(weight: Tensor, old: PackedMatrix) -> PackedMatrix:
