@@ -7,7 +7,7 @@ from gguf_contents import contents
 from support import DATA, relative_error
 from tiny_models import logits, tiny_model
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Tokenizer, PreTrainedTokenizerFast
 
 import packweight as pw
 
@@ -108,3 +108,9 @@ def test_the_tokenizer_is_saved_along(kind, tmp_path):
 def test_a_tokenizer_that_llama_cpp_would_cut_differently_is_refused(tmp_path):
     with pytest.raises(pw.PackweightError, match="cuts text by rules"):
         pw.save(tiny_model("llama"), tmp_path / "x.gguf", tokenizer=trained_tokenizer("odd"))
+
+
+def test_the_rules_in_tokenizer_json_win_over_those_of_its_class(tmp_path):
+    trained_tokenizer("smollm").save_pretrained(tmp_path)
+    pw.save(tiny_model("llama"), tmp_path / "x.gguf", tokenizer=GPT2Tokenizer.from_pretrained(tmp_path))
+    assert pw.read_metadata(tmp_path / "x.gguf")["metadata"]["tokenizer.ggml.pre"] == "smollm"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
-from packweight.models.assemble import _is_disposable, build_skeleton
+from packweight.models.assemble import build_skeleton, is_disposable
 from packweight.models.pretrained import StoredModel, open_model
 from packweight.quantizer.streaming import blaming, dense
 from packweight.tensor import PackedTensor
@@ -25,7 +25,7 @@ def checked_model(checkpoint: Checkpoint) -> StoredModel:
         for name, tensor in model.tensors:
             with blaming(checkpoint, name):
                 if name not in places:
-                    if _is_disposable(skeleton, name):
+                    if is_disposable(skeleton, name):
                         continue
                     raise PackweightError(f"a {type(skeleton).__name__} has no such parameter; check config.json")
                 if tensor.numel() != places[name].numel():

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -41,6 +42,14 @@ def blaming(checkpoint: Checkpoint, name: str) -> Iterator[None]:
         yield
     except PackweightError as error:
         raise PackweightError(f"{checkpoint.path}: tensor {name!r}: {error}. Nothing was written") from error
+
+
+def warn_of_no_matrix(checkpoint: Checkpoint) -> None:
+    warnings.warn(
+        f"nothing in {checkpoint.path} was quantized: that takes a matrix of more than 1024 values whose name ends in "
+        ".weight and, in a diffusion model, that lies in a block",
+        stacklevel=2,
+    )
 
 
 def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -13,7 +13,15 @@ from packweight.checkpoints.folder.writing import FolderWriter
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.errors import PackweightError
 from packweight.models.gguf import comfy
-from packweight.quantizer.streaming import FLOAT_DTYPES, Report, blaming, dense, reported, stored_tensors
+from packweight.quantizer.streaming import (
+    FLOAT_DTYPES,
+    Report,
+    blaming,
+    dense,
+    reported,
+    stored_tensors,
+    warn_of_no_matrix,
+)
 from packweight.tensor import PackedTensor, quantize
 
 # Without a model, only its name says that a matrix is a table or a router and not a linear layer.
@@ -79,7 +87,7 @@ def _write_tensors(checkpoint: Checkpoint, output: Path, format: str, options: d
                     stored, packed = quantize(stored, format, **options), packed + 1
             writer.add(name, stored)
         if not target and not packed:
-            raise PackweightError(f"{checkpoint.path} has no matrix to quantize: their names should end in '.weight'")
+            warn_of_no_matrix(checkpoint)
 
 
 def _is_linear(name: str, tensor: Tensor) -> bool:

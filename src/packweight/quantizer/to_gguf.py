@@ -19,7 +19,16 @@ from packweight.formats.encode import encode
 from packweight.formats.matrix import PackedMatrix
 from packweight.models.gguf import comfy
 from packweight.quantizer.recipes import layer_count, plan_formats
-from packweight.quantizer.streaming import FLOAT_DTYPES, Report, Tensors, blaming, dense, reported, stored_tensors
+from packweight.quantizer.streaming import (
+    FLOAT_DTYPES,
+    Report,
+    Tensors,
+    blaming,
+    dense,
+    reported,
+    stored_tensors,
+    warn_of_no_matrix,
+)
 from packweight.tensor import PackedTensor
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
@@ -67,8 +76,8 @@ def write_gguf(checkpoint: Checkpoint, output: Path, format: str, imatrix: Path 
                     stored = _plain(tensor, content.plain_dtype(name, tensor))
             writer.add(name, stored)
         if not planned and format not in FLOAT_DTYPES:
-            raise PackweightError(f"{checkpoint.path} has no matrix to quantize: their names should end in 'weight'")
-        if imatrix:
+            warn_of_no_matrix(checkpoint)
+        elif imatrix:
             _check_coverage(imatrix, importance, [name for name in planned if name not in content.ends.values()])
 
 

@@ -4,10 +4,11 @@ import base64
 import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from packweight.errors import PackweightError
 from packweight.models.gguf.entry import Values
@@ -36,7 +37,7 @@ def export_tokenizer(tokenizer: Any, config: Any) -> Values:
         raise PackweightError(f"a {type(tokenizer).__name__} has no form that GGUF can hold")
     spec, size = json.loads(backend.to_str()), config.vocab_size
     tokens, types = _vocabulary(backend, spec, size)
-    keys = {"tokens": tokens, "token_type": types} | _algorithm(backend, spec, tokens)
+    keys = {"tokens": tokens, "token_type": types} | _algorithm(tokenizer, spec, tokens)
     for role, attribute in _ROLES.items():
         numbers = [getattr(source, f"{attribute}_token_id", None) for source in (tokenizer, config)]
         if valid := [number for number in numbers if isinstance(number, int) and 0 <= number < size]:
@@ -70,14 +71,14 @@ def _vocabulary(backend: Any, spec: Values, size: int) -> tuple[list[str], list[
     return tokens, types
 
 
-def _algorithm(backend: Any, spec: Values, tokens: list[str]) -> Values:
-    model = spec["model"]
+def _algorithm(tokenizer: Any, spec: Values, tokens: list[str]) -> Values:
+    backend, model = tokenizer.backend_tokenizer, spec["model"]
     if model["type"] == "Unigram":
         return _unigram(backend, spec, tokens)
     if model["type"] == "BPE":
         merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
         if any(step["type"] == "ByteLevel" for step in _steps(spec["pre_tokenizer"])):
-            return _byte_level(backend, spec, merges)
+            return _byte_level(_trained_cuts(tokenizer), spec, merges)
         if model.get("byte_fallback"):
             # SentencePiece joins whichever neighbours make the best-scoring token, so early merges score high.
             scores = {left + right: -float(rank) for rank, (left, right) in reversed(list(enumerate(merges)))}
@@ -85,10 +86,16 @@ def _algorithm(backend: Any, spec: Values, tokens: list[str]) -> Values:
     raise PackweightError(f"this kind of {model['type']} tokenizer has no form that GGUF can hold")
 
 
-def _byte_level(backend: Any, spec: Values, merges: list[list[str]]) -> Values:
+def _trained_cuts(tokenizer: Any) -> list[Any]:
+    """Some of transformers' classes put their own rules in place of those in tokenizer.json, as GPT-2's does."""
+    file = Path(tokenizer.name_or_path, "tokenizer.json")
+    stated = Tokenizer.from_file(str(file)).pre_tokenizer if tokenizer.name_or_path and file.is_file() else None
+    return (tokenizer.backend_tokenizer.pre_tokenizer if stated is None else stated).pre_tokenize_str(_PROBE)
+
+
+def _byte_level(cuts: list[Any], spec: Values, merges: list[list[str]]) -> Values:
     composed = any(step["type"] == "NFC" for step in _steps(spec["normalizer"]))
     traits = bool(spec["model"].get("ignore_merges")), composed
-    cuts = backend.pre_tokenizer.pre_tokenize_str(_PROBE)
     alike = {name: family for name, family in PRE_TOKENIZERS.items() if _cuts(family.patterns) == cuts}
     if not alike:
         raise PackweightError("it cuts text by rules for which llama.cpp has no name that packweight knows")
