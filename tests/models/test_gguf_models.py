@@ -1,5 +1,7 @@
 import copy
+import gc
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -138,6 +140,8 @@ def test_sixteen_bit_matrices_are_not_widened(tmp_path):
     source = transformers.GPT2LMHeadModel(config).half().eval()
     source.save_pretrained(tmp_path)
     model = pw.from_pretrained(tmp_path)
+    config.layer_norm_epsilon = 0.5
+    assert pw.from_pretrained(tmp_path, config=config).transformer.ln_f.eps == 0.5
     assert model.transformer.h[0].mlp.c_fc.weight.format == model.lm_head.weight.format == "f16"
     assert relative_error(outputs(model), outputs(source.float())) < 1e-5
 
@@ -160,10 +164,19 @@ def test_a_copy_of_the_model_is_whole():
     assert twin.get_memory_footprint() > model.get_memory_footprint()
 
 
+def test_a_dropped_model_is_freed_without_the_collector():
+    model = pw.from_pretrained(MODELS / "qwen3.gguf")
+    gc.collect()
+    reference = weakref.ref(model)
+    del model
+    assert reference() is None
+
+
 def test_options_reach_transformers_or_are_refused():
     path = MODELS / "qwen2.gguf"
     config = pw.from_pretrained(path, attn_implementation="eager", use_cache=False).config
     assert (config._attn_implementation, config.use_cache) == ("eager", False)
+    assert pw.from_pretrained(path, torch_dtype=torch.float16).dtype == torch.float16
     for option, value in [("dtype", torch.int8), ("device", "abacus"), ("colour", "red"), ("config", 3)]:
         with pytest.raises(pw.PackweightError, match=option):
             pw.from_pretrained(path, **{option: value})

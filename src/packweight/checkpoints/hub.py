@@ -46,7 +46,7 @@ def _list_files(repo: str, options: dict[str, Any]) -> tuple[list[str], Path | N
             failure = error
     try:
         # Asking for no file keeps the client from refusing a snapshot that holds only some of them.
-        cached = options | {"local_files_only": True, "force_download": False, "ignore_patterns": "*"}
+        cached: dict[str, Any] = options | {"local_files_only": True, "force_download": False, "ignore_patterns": "*"}
         snapshot = Path(huggingface_hub.snapshot_download(repo, **cached))
     except errors.LocalEntryNotFoundError as error:
         raise failure or error from None

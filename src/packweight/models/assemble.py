@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from packweight.kernels import COMPUTE_DTYPES
 from packweight.models.adapters import support_adapters
 from packweight.models.experts import use_packed_experts
 from packweight.models.folder import model_class
+from packweight.models.fused import use_fused_step
 from packweight.tensor import PackedTensor
 
 State = dict[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -57,8 +58,9 @@ def build_model(config: Any, state: State, dtype: torch.dtype | str | None, devi
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, tensor)
     use_packed_experts(model)
+    use_fused_step(model)
     support_adapters(model)
-    model.get_memory_footprint = functools.partial(memory_footprint, model)
+    model.get_memory_footprint = functools.partial(memory_footprint, _same_contents(model))
     return model.eval()
 
 
@@ -107,6 +109,13 @@ def pack_floats(matrix: Tensor) -> PackedTensor:
     return PackedTensor([encode(matrix, _FLOAT_FORMATS[matrix.dtype])], matrix.shape)
 
 
+def _same_contents(model: nn.Module) -> nn.Module:
+    """A module that shares the model's tables. Referring to the model itself would keep it in memory after `del`."""
+    twin = nn.Module()
+    twin._modules, twin._parameters, twin._buffers = model._modules, model._parameters, model._buffers
+    return twin
+
+
 def _drain(state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     for name in list(state):
         yield name, state.pop(name)
@@ -131,7 +140,8 @@ def _prepare(model: Any, name: str, place: Tensor, tensor: Tensor, dtype: torch.
         transposed = isinstance(module, Conv1D) or (tensor.dim() == 3 and getattr(module, "is_transposed", False))
         tensor = pack_floats(tensor.mT).mT if transposed else pack_floats(tensor)
     if isinstance(tensor, PackedTensor):
-        return nn.Parameter(tensor.to(device, dtype).tiled(), requires_grad=False)
+        moved = cast(PackedTensor, tensor.to(device, dtype))
+        return nn.Parameter(moved.tiled(), requires_grad=False)
     tensor = tensor.detach().to(device, dtype, copy=tensor.nbytes <= _LARGEST_COPY).contiguous()
     return nn.Parameter(tensor, place.requires_grad) if isinstance(place, nn.Parameter) else tensor
 

@@ -1,6 +1,7 @@
 """From a checkpoint of any kind to a stock transformers model whose weights stay packed."""
 
 import copy
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from packweight.checkpoints.base import Checkpoint
+from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.checkpoints.source import HUB_OPTIONS, Source, open_checkpoint
 from packweight.errors import PackweightError
@@ -37,7 +39,8 @@ def from_pretrained(
     transformers config, a dict, or a folder or Hub id that has one) replaces the checkpoint's own. Other options are
     the Hub's (`revision`, `token`, ...), `attn_implementation`, and attributes of the config to set.
     """
-    dtype = resolve_dtype(dtype, resolve_device(device))  # before any download
+    # Checked before any download. torch_dtype is transformers' older name.
+    dtype = resolve_dtype(options.pop("torch_dtype", dtype), resolve_device(device))
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     return open_model(source, config, **hub).build(dtype, device, **options)
 
@@ -52,7 +55,7 @@ class StoredModel:
     tensors: Iterator[tuple[str, Tensor]]
 
     def generation_config(self) -> Any:
-        if not isinstance(self.checkpoint, GGUFCheckpoint):
+        if isinstance(self.checkpoint, FolderCheckpoint):
             return folder.read_generation_config(self.checkpoint)
         generation = transformers.GenerationConfig.from_model_config(self.config)
         try:
@@ -92,11 +95,11 @@ class StoredModel:
 def open_model(source: Source, config: Any = None, **hub: Any) -> StoredModel:
     given = None if config is None else _as_config(config, hub)
     checkpoint = open_checkpoint(source, **hub)
-    if isinstance(checkpoint, GGUFCheckpoint):
+    if not isinstance(checkpoint, FolderCheckpoint):
         config, entry = read_config(checkpoint, given)
         return StoredModel(checkpoint, config, read_weights(checkpoint, entry, config))
     if given is not None:
-        checkpoint.metadata = checkpoint.metadata | given.to_dict()
+        checkpoint.metadata = checkpoint.metadata | json.loads(given.to_json_string(use_diff=False))
     return StoredModel(checkpoint, *folder.iterate_model(checkpoint))
 
 

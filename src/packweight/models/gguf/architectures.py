@@ -17,7 +17,8 @@ def _variant(base: Architecture, name: str, model_type: str, **changes: Any) -> 
         # The changes come first, so that they win where two of the model's names share a GGUF name.
         changes[table] = {key: merged[key] for key in (*changes.get(table, {}), *merged) if merged[key] is not None}
     changes["defaults"] = {**base.defaults, **changes.get("defaults", {})}
-    return replace(base, name=name, model_type=model_type, **{"when": lambda facts: True} | changes)
+    changes.setdefault("when", lambda facts: True)
+    return replace(base, name=name, model_type=model_type, **changes)
 
 
 def _layer(names: Mapping[str, Any], model: str = "model.layers.{}.", file: str = "blk.{}.") -> dict[str, Any]:

@@ -95,7 +95,7 @@ def _sentencepiece(
     ]
     unk_token = None if unknown is None else vocabulary.tokens[unknown]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
-    encoding = [normalizers.Replace(" ", _SPACE)]
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if metadata.get(PREFIX + "add_space_prefix", True):
         encoding.append(normalizers.Prepend(_SPACE))
@@ -107,7 +107,7 @@ def _sentencepiece(
 def _unigram(metadata: dict[str, Any], vocabulary: Vocabulary, unknown: int | None) -> tuple[Tokenizer, list[str]]:
     pieces = list(zip(vocabulary.tokens, map(float, vocabulary.scores), strict=True))
     tokenizer = Tokenizer(models.Unigram(pieces, unknown, byte_fallback=TokenType.BYTE in vocabulary.types))
-    steps = []
+    steps: list[normalizers.Normalizer] = []
     if table := list_of(metadata, "precompiled_charsmap", int):
         steps.append(normalizers.Precompiled(_checked_character_table(bytes(byte & 0xFF for byte in table))))
     if metadata.get(PREFIX + "remove_extra_whitespaces", False):

@@ -32,6 +32,7 @@ GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 5}
 LINEAR = {
     "head_dim": 16,
     "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 16,
     "linear_num_key_heads": 2,
