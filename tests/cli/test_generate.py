@@ -95,3 +95,10 @@ def test_chat_remembers_the_turns_and_keeps_their_cache(run, tiny):
 def test_a_real_model_answers_after_quantizing(run):
     arguments = ["--prompt", "What is the capital of France?", "--format", "q8_0", "-n", 10]
     assert "Paris" in run("generate", "HuggingFaceTB/SmolLM2-135M-Instruct", *arguments).out
+
+
+def test_the_path_in_use_is_shown(run):
+    with pw.fused_step(False):
+        ordinary = pw.execution_path(pw.from_pretrained(LLAMA))
+    assert ordinary in run("generate", LLAMA, "-p", "Hi", "-n", 1, "--no-fused").err
+    assert pw.execution_path(pw.from_pretrained(LLAMA)) in run("generate", LLAMA, "-p", "Hi", "-n", 1).err

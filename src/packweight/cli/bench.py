@@ -17,7 +17,7 @@ _MAX_BATCH = 256  # llama.cpp's limit on sequences
 
 
 def bench(
-    source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help=options.SOURCE_HELP)] = None,
+    source: Annotated[str | None, typer.Argument(metavar="SOURCE", help=options.SOURCE_HELP)] = None,
     kernels: Annotated[bool, typer.Option("--kernels", help="Time the kernels, as without a SOURCE.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Compare the kernels with the reference instead.")] = False,
     types: Annotated[str | None, typer.Option(help="Only these types' kernels, such as q4_k,nf4.")] = None,

@@ -29,7 +29,7 @@ _DEFAULT_CONTEXT = 512
 
 
 def evaluate(
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=options.SOURCE_HELP, show_default=False)],
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE", help=options.SOURCE_HELP, show_default=False)],
     text: Annotated[Path, typer.Option(help="The text file to predict.")],
     reference: Annotated[str | None, typer.Option(help="The original model, for KL and top-1 agreement.")] = None,
     context: Annotated[

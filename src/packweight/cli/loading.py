@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -72,7 +72,7 @@ class Loader:
 
 @contextmanager
 def running(exact: bool, fused: bool) -> Iterator[None]:
-    with pw.precision("exact" if exact else "fast"), getattr(pw, "fused_step", nullcontext)(fused):
+    with pw.precision("exact" if exact else "fast"), pw.fused_step(fused):
         yield
 
 
@@ -84,5 +84,4 @@ def describe_path(model: "PreTrainedModel") -> str:
 
     threads = f", threads: {torch.get_num_threads()}" if model.device.type == "cpu" else ""
     dtype = str(model.dtype).removeprefix("torch.")
-    path = pw.execution_path(model) if hasattr(pw, "execution_path") else "ordinary modules"
-    return f"{path}; {kernel_name(model.device.type)} kernels, {dtype}{threads}"
+    return f"{pw.execution_path(model)}; {kernel_name(model.device.type)} kernels, {dtype}{threads}"
