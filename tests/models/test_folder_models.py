@@ -78,7 +78,7 @@ def test_golden_models_match_and_survive_saving(folder, tmp_path):
 
 @pytest.mark.parametrize("folder", [LLAMA, *sorted(DATA.glob("chatglm/models/*/"))], ids=lambda folder: folder.name)
 def test_saving_a_model_restores_its_tensors(folder, tmp_path):
-    pw.save(pw.from_pretrained(folder), tmp_path)
+    pw.save(pw.from_pretrained(folder, dtype=torch.bfloat16 if folder == LLAMA else None), tmp_path)
     original = stored(folder) or torch.load(folder / "pytorch_model.bin", weights_only=True)
     again = stored(tmp_path)
     assert again.keys() == original.keys()
@@ -196,12 +196,13 @@ def test_every_layout_of_bitsandbytes_experts_loads_packed(layout, width, tmp_pa
 @pytest.mark.parametrize(("kind", "skip"), [("llama", []), ("phi3", ["o_proj"]), ("gpt2", [])])
 def test_stock_transformers_gives_our_nf4_logits(kind, skip, tmp_path):
     bitsandbytes = pytest.importorskip("bitsandbytes")
-    model = tiny(kind)
+    tiny(kind).bfloat16().save_pretrained(tmp_path)
+    model = pw.from_pretrained(tmp_path)
     pw.quantize_model(model, "nf4", skip=skip)
     pw.save(model, tmp_path)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")
     packed = {f"{name}.weight" for name, m in stock.named_modules() if isinstance(m, bitsandbytes.nn.Linear4bit)}
-    assert packed == formats(model).keys()
+    assert packed == {name for name, format in formats(model).items() if format == "nf4"}
     # In eval mode, on some CPUs, bitsandbytes repacks its weights and computes in bfloat16.
     for name in packed:
         stock.get_submodule(name.removesuffix(".weight")).train()

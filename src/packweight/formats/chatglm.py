@@ -48,7 +48,7 @@ def encode(weight: Tensor, name: str) -> PackedMatrix:
     rows = weight.reshape(-1, columns)
     scales = rows.new_empty(len(rows), dtype=weight.dtype if weight.dtype in _SCALE_NAMES else torch.float32)
     codes = rows.new_empty(len(rows), columns // per_byte, dtype=torch.int8)
-    for piece in nibbles.pieces(*rows.shape, rows.device):
+    for piece in nibbles.pieces(len(rows), columns, rows.device):
         values = rows[piece].float()
         scales[piece] = values.abs().amax(-1) / largest
         quotients = (values / scales[piece, None].float()).to(scales.dtype).float()

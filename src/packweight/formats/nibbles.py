@@ -29,7 +29,7 @@ def from_planar(data: Tensor) -> Tensor:
 def _by_blocks(convert: Callable[[Tensor], Tensor], data: Tensor) -> Tensor:
     blocks = data.reshape(-1, 2 * _HALF_BLOCK_BYTES)
     result = torch.empty_like(blocks)
-    for piece in pieces(*blocks.shape, data.device):
+    for piece in pieces(len(blocks), 2 * _HALF_BLOCK_BYTES, data.device):
         result[piece] = convert(blocks[piece].clone())  # a copy is aligned for wider views
     return result.view(data.shape)
 

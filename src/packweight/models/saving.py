@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
 from packweight.checkpoints.folder.writing import FolderWriter
 from packweight.errors import PackweightError
 from packweight.formats.planar import FLOAT_TYPES
@@ -35,7 +36,7 @@ def save(
             f"and a {type(path).__name__}"
         )
     path = Path(path).expanduser()
-    source = getattr(model_or_state, "_orig_mod", model_or_state)  # what torch.compile wraps
+    source: Any = getattr(model_or_state, "_orig_mod", model_or_state)  # what torch.compile wraps
     if getattr(source, "peft_config", None) and any(".base_layer." in name for name in source.state_dict()):
         raise PackweightError(
             "this model has adapters; save them alone with its `save_pretrained`, or `merge_and_unload()` them first"
@@ -70,9 +71,10 @@ def _model_writer(model: Any, state: dict[str, Tensor], path: Path, extended: bo
         if tied in state and state[tied] is state.get(origin):
             del state[tied]
     formats = [part.layout.format for t in state.values() if isinstance(t, PackedTensor) for part in t.parts]
-    if stored := next((FLOAT_TYPES[format] for format in formats if format in FLOAT_TYPES), None):
-        state.update({name: _narrowed(tensor, stored) for name, tensor in state.items()})
     format = next((format for format in formats if format not in FLOAT_TYPES), None)
+    stored = next((FLOAT_TYPES[format] for format in formats if format in FLOAT_TYPES), None)
+    if stored and SCHEME_OF_FORMAT.get(format or "") != "bnb":  # see ModelWriter.add
+        state.update({name: _narrowed(tensor, stored) for name, tensor in state.items()})
     return ModelWriter(path, config, format, model.generation_config if model.can_generate() else None, extended)
 
 

@@ -139,7 +139,8 @@ class FolderWriter:
             raise PackweightError(f"there are no tensors to save in {self.path}")
         self._shards[-1].close()
         stem = "diffusion_pytorch_model" if "_class_name" in self.config else (scheme or Scheme).file_stem
-        count, files = len(self._shards), {}
+        count = len(self._shards)
+        files: dict[str, str] = {}
         for number, shard in enumerate(self._shards, 1):
             name = f"{stem}-{number:05}-of-{count:05}.safetensors" if count > 1 else f"{stem}.safetensors"
             shard.file.rename(self.folder / name)

@@ -57,7 +57,8 @@ class ChatGlmTokenizer(SentencePieceBackend):
         return [1] * len(_PREFIX) + [0] * len(token_ids_0) + ([0] * len(token_ids_1) + [1] if token_ids_1 else [])
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        text, pieces = "", []
+        text = ""
+        pieces: list[str] = []
         for token in filter(None, tokens):
             if token in self._added_tokens_encoder:
                 text, pieces = text + self._join_pieces(pieces) + token, []

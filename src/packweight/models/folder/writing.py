@@ -69,7 +69,9 @@ class ModelWriter:
             self._writer.__exit__(error_type, *details)
 
     def add(self, name: str, tensor: Tensor) -> None:
-        tensor = plain_floats(tensor.detach())
+        dtype, tensor = tensor.dtype, plain_floats(tensor.detach())
+        if self._scheme == "bnb":  # transformers then computes in the stored dtypes, whatever the config says
+            tensor = tensor.to(dtype)
         if self._chatglm:
             self._add_chatglm(name, tensor, self._chatglm)
             return
