@@ -105,7 +105,7 @@ def seconds(work: Callable[[], object], device: str) -> float:
 
 def bandwidth(load: Workload) -> float:
     """Bytes per second that a large copy reads and writes."""
-    source = torch.zeros(4 * load.rotated_bytes, dtype=torch.uint8, device=load.device)
+    source = torch.zeros(load.rotated_bytes, dtype=torch.int32, device=load.device)
     target = torch.empty_like(source)
     return 2 * source.nbytes / seconds(lambda: torch.bitwise_not(source, out=target), load.device)
 

@@ -55,7 +55,7 @@ def word(at: Cursor, offset: tensor) -> tensor:
 @triton.jit
 def words(at: Cursor, offset: tensor, COUNT: constexpr) -> tl.tuple:
     start = advance(at, offset)
-    result = ()
+    result: tl.tuple = ()
     for i in tl.static_range(COUNT):
         result += (field(start, 4 * i, tl.uint32),)
     return result
@@ -91,7 +91,7 @@ def table_entry(table: tensor, index: tensor) -> tensor:
 @triton.jit
 def plane(source: tl.tuple, shift: tensor, BITS: constexpr) -> tl.tuple:
     """The BITS bits at `shift` of every byte."""
-    result = ()
+    result: tl.tuple = ()
     for i in tl.static_range(len(source)):
         result += (source[i] >> shift & EACH_BYTE * (2**BITS - 1),)
     return result
@@ -100,7 +100,7 @@ def plane(source: tl.tuple, shift: tensor, BITS: constexpr) -> tl.tuple:
 @triton.jit
 def planes(source: tl.tuple, BITS: constexpr) -> tl.tuple:
     """The lowest BITS bits of every byte, then the next BITS bits of every byte, and so on."""
-    result = ()
+    result: tl.tuple = ()
     for shift in tl.static_range(0, 8, BITS):
         result += plane(source, shift, BITS)
     return result
@@ -108,7 +108,7 @@ def planes(source: tl.tuple, BITS: constexpr) -> tl.tuple:
 
 @triton.jit
 def combine(low: tl.tuple, high: tl.tuple, shift: tensor) -> tl.tuple:
-    result = ()
+    result: tl.tuple = ()
     for i in tl.static_range(len(low)):
         result += (low[i] | high[i] << shift,)
     return result
@@ -117,7 +117,7 @@ def combine(low: tl.tuple, high: tl.tuple, shift: tensor) -> tl.tuple:
 @triton.jit
 def bits_to_bytes(bits: tensor) -> tl.tuple:
     """Eight words, whose 32 bytes are the bits in order."""
-    result = ()
+    result: tl.tuple = ()
     for i in tl.static_range(8):
         result += ((bits >> 4 * i & 15) * 0x00204081 & EACH_BYTE,)  # the product has copies of the nibble 7 bits apart
     return result

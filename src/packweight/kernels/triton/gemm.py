@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
+from triton.language.target_info import current_target
 
 from packweight.formats.layout import ceil_div
 from packweight.kernels.triton.experts import Groups, find_tokens
@@ -109,6 +110,12 @@ class Tile(NamedTuple):
     stages: int
 
 
+def _is_hopper() -> bool:
+    """Its tensor cores read activations from shared memory. Elsewhere, those of 128 tokens overflow the registers."""
+    target = current_target()
+    return target is not None and target.arch == 90
+
+
 def _tile(form: Form, dtype: torch.dtype, tokens: int, transposed: bool) -> Tile:
     """Three sizes serve every number of tokens. Each has at least one span of one row for each thread."""
     if dtype == torch.float32 or not form.whole_tiles or form.is_bulky:
@@ -116,7 +123,7 @@ def _tile(form: Form, dtype: torch.dtype, tokens: int, transposed: bool) -> Tile
         return Tile(size, 2 * form.span, 64, 1) if transposed else Tile(size, 64, 2 * form.span, 1)
     if tokens <= 16:  # memory bounds these, and copying each field through shared memory would only add barriers
         return Tile(16, 256, 64, 1) if transposed else Tile(16, 64, 256, 1)
-    if tokens <= 64:
+    if tokens <= 64 or not _is_hopper():
         return Tile(64, 128, 64, 2) if transposed else Tile(64, 64, 128, 2)
     return Tile(128, 64, 128, 2)
 

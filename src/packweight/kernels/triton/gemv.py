@@ -28,7 +28,7 @@ _LIFT = constexpr(88)
 def _activations(x: tensor, span: tensor, SPAN: constexpr) -> tl.tuple:
     DTYPE: constexpr = x.dtype.element_ty
     start = tl.broadcast_to(x + span[:, None] * SPAN, span.shape[0], TILE_ROWS)
-    source = ()
+    source: tl.tuple = ()
     for column in tl.static_range(0, SPAN, 128 // DTYPE.primitive_bitwidth):
         source += fetch(start + column, 4)
     return unpack_floats(source, DTYPE)
@@ -57,6 +57,7 @@ def _scaled_once(decoded: tl.tuple, x: tl.tuple, SPAN: constexpr) -> tensor:
     """The product of a span and x, with scales and offsets applied to sums and not to each weight."""
     codes, zero, scales, offsets, header = decoded
     GROUPS: constexpr = max(len(scales), len(header), 1)
+    total = tl.zeros_like(x[0])
     for group in tl.static_range(GROUPS):
         if len(codes) == SPAN:
             part = _dot(codes, x, group * SPAN // GROUPS, (group + 1) * SPAN // GROUPS)
@@ -68,7 +69,7 @@ def _scaled_once(decoded: tl.tuple, x: tl.tuple, SPAN: constexpr) -> tensor:
             part = tl.fma(offsets[group * len(offsets) // GROUPS], x_sum, part)
         if len(header) > 0:
             part *= header[group * len(header) // GROUPS]
-        total = part if group == 0 else total + part  # noqa: F821
+        total = part if group == 0 else total + part
     return total
 
 

@@ -63,6 +63,7 @@ def fetch(pointer: tensor, WORDS: constexpr) -> tl.tuple:
 
     Triton would deal a `tl.load` of these addresses to other threads, and pass the results through shared memory.
     """
+    words: tl.tuple = ()
     if PTX:
         address = [pointer.to(tl.int64, bitcast=True)]
         if WORDS == 1:
@@ -81,7 +82,6 @@ def fetch(pointer: tensor, WORDS: constexpr) -> tl.tuple:
                 1,
             )
     else:
-        words = ()
         for i in tl.static_range(WORDS):
             words += (tl.load(pointer.to(tl.pointer_type(tl.uint32)) + i),)
     return words

@@ -43,7 +43,7 @@ def prefetch_spans(
         LINES: constexpr = max(SPANS // FORM.parts, 1) * FORM.block_bytes * TILE_ROWS // _LINE_BYTES + 1
         line = tl.minimum(tl.arange(0, triton.next_power_of_2(LINES)), LINES - 1)
         offset = (weight.header_bytes + span // FORM.parts * FORM.block_bytes) * TILE_ROWS + line * _LINE_BYTES
-        tiles = find_rows(weight, expert, row + TILE_ROWS * tl.arange(0, ROWS // TILE_ROWS), FORM).pointer
+        tiles = find_rows(weight, expert, tl.arange(0, ROWS // TILE_ROWS) * TILE_ROWS + row, FORM).pointer
         prefetch(tiles.to(tl.pointer_type(tl.uint8)) + tl.minimum(offset, weight.row_bytes * TILE_ROWS - 1)[:, None])
 
 
@@ -75,7 +75,7 @@ def decode_spans(
     tables = Tables(shared, shared + weight.runs_at, (weight.row_bytes - weight.header_bytes) // 4 - 1)
     block = advance(row, weight.header_bytes + span // FORM.parts * FORM.block_bytes)
     codes, zero, scales, offsets = DECODER(block, span & FORM.parts - 1, tables)
-    header = ()
+    header: tl.tuple = ()
     if FORM.scales != "none":
         for column in tl.static_range(0, constexpr(FORM.span), constexpr(FORM.scale_step)):
             header += (_header_scale(weight, row, shared, (span * FORM.span + column) // FORM.scale_step, FORM),)
@@ -86,7 +86,7 @@ def decode_spans(
 def span_values(decoded: tl.tuple, FORM: constexpr) -> tl.tuple:
     """The float32 weights of decode_spans, one tensor for each column of a span."""
     codes, zero, scales, offsets, header = decoded
-    values = ()
+    values: tl.tuple = ()
     for i in tl.static_range(constexpr(FORM.span)):
         value = codes[i] if len(codes) == FORM.span else byte_as_float(codes[i // 4], i % 4, zero)
         if len(offsets) > 0:
@@ -106,7 +106,7 @@ def _quick_values(decoded: tl.tuple, FORM: constexpr) -> tl.tuple:
     """span_values of integer codes in one multiply-add each, with an error of up to 1/512 of a step between codes."""
     codes, zero, scales, offsets, header = decoded
     GROUPS: constexpr = max(len(scales), len(header))
-    values = ()
+    values: tl.tuple = ()
     for group in tl.static_range(GROUPS):
         scale = scales[group * len(scales) // GROUPS] if len(scales) > 0 else 1.0
         if len(header) > 0:
@@ -125,7 +125,7 @@ def decode_tile(
     decoded = decode_spans(weight, expert, find_rows(weight, expert, row, FORM), span, DECODER, FORM)
     values = span_values(decoded, FORM) if FORM.exact or len(decoded[0]) == FORM.span else _quick_values(decoded, FORM)
     for _ in tl.static_range(constexpr(FORM.span.bit_length() - 1)):
-        joined = ()
+        joined: tl.tuple = ()
         for i in tl.static_range(len(values) // 2):
             joined += (tl.join(values[i], values[i + len(values) // 2]),)
         values = joined

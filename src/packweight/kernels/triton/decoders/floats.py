@@ -16,7 +16,7 @@ from packweight.kernels.triton.fields import (
 @triton.jit
 def unpack_floats(source: tl.tuple, TYPE: constexpr) -> tl.tuple:
     """The floats in these words, as float32."""
-    values = ()
+    values: tl.tuple = ()
     for i in tl.static_range(len(source)):
         if TYPE.is_fp32():
             values += (single(source[i]),)
@@ -46,7 +46,7 @@ def bf16(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
 def f8_e4m3(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
     """Moves the bits to their places in a float32 and corrects the bias; GPUs before Ada cannot convert this type."""
     source = words(block, 0, 8)
-    values = ()
+    values: tl.tuple = ()
     for i in tl.static_range(32):
         top = (source[i // 4] << 24 - 8 * (i % 4)).to(tl.int32, bitcast=True)
         value = single((top >> 4).to(tl.uint32, bitcast=True) & 0x87F00000) * 2.0**120

@@ -37,7 +37,7 @@ def _packed_signs(sevens: tensor) -> tensor:
 def _signed(points: tl.tuple, signs: tensor) -> tl.tuple:
     """128 + m or 128 - m for each magnitude m. None is zero, so no carry leaves its byte."""
     negative = bits_to_bytes(signs)
-    codes = ()
+    codes: tl.tuple = ()
     for i in tl.static_range(8):
         codes += ((points[i] ^ 128 * EACH_BYTE ^ negative[i] * 255) + negative[i],)
     return codes
@@ -46,7 +46,7 @@ def _signed(points: tl.tuple, signs: tensor) -> tl.tuple:
 @triton.jit
 def _eights(tables: Tables, qs: tensor, qh: tensor, STEP: constexpr, BITS: constexpr) -> tl.tuple:
     """Four points of eight values. An index is a byte of qs under BITS bits of qh, which are STEP bits apart."""
-    points = ()
+    points: tl.tuple = ()
     for i in tl.static_range(4):
         points += look_up(tables.shared, qs >> 8 * i & 255 | (qh >> STEP * i & 2**BITS - 1) << 8, 2)
     return points
@@ -55,7 +55,7 @@ def _eights(tables: Tables, qs: tensor, qh: tensor, STEP: constexpr, BITS: const
 @triton.jit
 def _fours(tables: Tables, qs: tl.tuple, qh: tensor) -> tl.tuple:
     """Eight points of four values. An index is a byte of qs under one bit of qh."""
-    points = ()
+    points: tl.tuple = ()
     for i in tl.static_range(8):
         points += look_up(tables.shared, qs[i // 4] >> 8 * (i % 4) & 255 | (qh >> i & 1) << 8, 1)
     return points
@@ -76,7 +76,8 @@ def iq2_xxs(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
 @triton.jit
 def iq2_xs(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
     d, qs, scales = odd_half(block, 0), words(block, 2 + 8 * part, 2), element(block, 66, part, 8)
-    points, signs = (), tl.cast(0, tl.uint32)
+    points: tl.tuple = ()
+    signs = tl.cast(0, tl.uint32)
     for i in tl.static_range(4):
         entry = qs[i // 2] >> 16 * (i % 2)
         points += look_up(tables.shared, entry & 511, 2)
@@ -123,7 +124,7 @@ def iq1_s(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
 def iq1_m(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
     qh = element(block, 32, part, 16)
     points = _eights(tables, word(block, 4 * part), qh, 4, 3)
-    codes = ()
+    codes: tl.tuple = ()
     for i in tl.static_range(8):
         codes += (_in_eighths(points[i], qh >> 4 * (i // 2) + 3),)
     first, second = words(block, 48, 2)

@@ -37,7 +37,8 @@ def _four_levels(index: tensor, choice: tensor, LEVELS: constexpr) -> tensor:
 @triton.jit
 def _levels(qs: tl.tuple, LEVELS: constexpr) -> tl.tuple:
     """128 + level for the low nibbles, then the high ones. Three bits pick from each half table, and one a half."""
-    low, high = (), ()
+    low: tl.tuple = ()
+    high: tl.tuple = ()
     for i in tl.static_range(len(qs)):
         index, choice = qs[i] & 0x77777777, qs[i] >> 1 & 0x44444444 | 0x32103210
         first, second = _four_levels(index, choice, LEVELS), _four_levels(index >> 16, choice >> 16, LEVELS)
@@ -67,7 +68,8 @@ def mxfp4(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
 @triton.jit
 def nvfp4(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
     d = word(block, 0)
-    codes, scales = (), ()
+    codes: tl.tuple = ()
+    scales: tl.tuple = ()
     for i in tl.static_range(4):
         codes += _levels(words(block, 4 + 8 * i, 2), _FP4)
         e4m3 = d >> 8 * i & 255

@@ -33,7 +33,7 @@ def _codes(block: Cursor, BITS: constexpr) -> tl.tuple:
 @triton.jit
 def _looked_up(block: Cursor, tables: Tables, BITS: constexpr, VALUES: constexpr) -> tl.tuple:
     codes = _codes(block, BITS)
-    values = ()
+    values: tl.tuple = ()
     for i in tl.static_range(32):
         values += look_up(tables.shared, byte_of(codes[i // 4], i % 4), VALUES)
     return [single(value) for value in values], 0.0, (), ()
@@ -102,10 +102,10 @@ def pair4(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
 @triton.jit
 def _any_plane(row: Cursor, start: tensor, width: tensor, last: tensor, MOST: constexpr) -> tl.tuple:
     """`planes` for a width of up to MOST bits that is known only at run time. A width of 0 gives zeros."""
-    source = ()
+    source: tl.tuple = ()
     for i in tl.static_range(MOST):
         source += (word(row, 4 * tl.minimum(start + (i & tl.maximum(width - 1, 0)), last)),)
-    codes = ()
+    codes: tl.tuple = ()
     for i in tl.static_range(8):
         codes += (source[i % MOST] >> (i & -width) & ((1 << width) - 1).to(tl.uint32) * EACH_BYTE,)
     return codes

@@ -27,7 +27,7 @@ def q1_0(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
 @triton.jit
 def q2_0(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
     qs = words(block, 2 + 8 * part, 2)
-    codes = ()
+    codes: tl.tuple = ()
     for i in tl.static_range(8):
         four = qs[i // 4] >> 8 * (i % 4) & 255
         four |= four << 12
@@ -79,7 +79,7 @@ def _digits(qs: tensor, place: tensor) -> tensor:
 @triton.jit
 def tq1_0(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
     """Five digits of 32 bytes, then five digits of 16 bytes, then four digits of 4 bytes."""
-    codes = ()
+    codes: tl.tuple = ()
     for i in tl.static_range(8):
         in_qh = 8 * part + i >= 60
         index = tl.where(part < 5, i, tl.where(in_qh, 12, 8 + i % 4))
