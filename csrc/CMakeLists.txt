@@ -1,5 +1,5 @@
 # The kernels without their binding, which the tests also build for emulated CPUs.
-add_library(kernels STATIC dequantize.cpp dispatch.cpp plan.cpp products.cpp tables.cpp tiling.cpp)
+add_library(kernels STATIC decoder_stack.cpp dequantize.cpp dispatch.cpp plan.cpp products.cpp tables.cpp tiling.cpp)
 
 function(add_instruction_set name)
   add_library(isa_${name} OBJECT isa.cpp)

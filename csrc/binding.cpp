@@ -1,11 +1,13 @@
 // The module packweight._kernels. Tensors arrive as addresses, after packweight.kernels has checked their sizes.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
 
+#include "decoder_stack.h"
 #include "kernels.h"
 #include "products.h"
 #include "tables.h"
@@ -36,7 +38,9 @@ Layout read_layout(nb::handle layout) {
   const auto number = [&](const char* name) { return nb::cast<int64_t>(layout.attr(name)); };
   const auto shift = [&](const char* step) { return number(step) ? std::countr_zero(uint64_t(number(step))) : 30; };
   const nb::dict sections = nb::cast<nb::dict>(layout.attr("sections"));
-  const auto start = [&](const char* name) { return sections.contains(name) ? nb::cast<int64_t>(sections[name].attr("start")) : -1; };
+  const auto start = [&](const char* name) {
+    return sections.contains(name) ? nb::cast<int64_t>(sections[name].attr("start")) : -1;
+  };
   return {
       .codes = nb::cast<std::string>(layout.attr("codes")),
       .columns = number("columns"),
@@ -63,17 +67,21 @@ Layout read_layout(nb::handle layout) {
 
 Product product_of(const Matrix& matrix, Address x, Address y, int type, int64_t tokens, bool transposed) {
   const int64_t columns = matrix.layout->columns, rows = matrix.row_count;
-  return {matrix, {at(x), Float(type), transposed ? rows : columns}, {at(y), Float(type), transposed ? columns : rows}, tokens};
+  return {matrix,
+          {at(x), Float(type), transposed ? rows : columns},
+          {at(y), Float(type), transposed ? columns : rows},
+          tokens};
 }
 
-void linear(const Matrix& matrix, Address x, Address y, Address bias, int type, int64_t tokens, bool transposed, bool exact) {
+void linear(const Matrix& matrix, Address x, Address y, Address bias, int type, int64_t tokens, bool transposed,
+            bool exact) {
   Product product = product_of(matrix, x, y, type, tokens, transposed);
-  product.bias = at(bias);
+  product.bias = {at(bias), Float(type), 0};
   transposed ? multiply_transposed({&product, 1}) : multiply({&product, 1}, exact);
 }
 
-void grouped_linear(const Matrix& stack, Address x, Address y, int type, int64_t tokens, Address counts, int64_t experts,
-                    bool transposed, bool exact) {
+void grouped_linear(const Matrix& stack, Address x, Address y, int type, int64_t tokens, Address counts,
+                    int64_t experts, bool transposed, bool exact) {
   const Product whole = product_of(stack, x, y, type, tokens, transposed);
   std::vector<Product> products;
   int64_t first = 0;
@@ -87,7 +95,9 @@ void grouped_linear(const Matrix& stack, Address x, Address y, int type, int64_t
 }
 
 void bind_operations(nb::module_& module) {
-  nb::class_<Layout>(module, "Layout").def("__init__", [](Layout* self, nb::handle layout) { new (self) Layout(read_layout(layout)); });
+  nb::class_<Layout>(module, "Layout").def("__init__", [](Layout* self, nb::handle layout) {
+    new (self) Layout(read_layout(layout));
+  });
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
@@ -111,8 +121,96 @@ void bind_operations(nb::module_& module) {
       },
       WithoutGil());
   module.def(
-      "rearrange", [](const Matrix& stack, int64_t experts, Address result) { rearrange(stack, experts, at<uint8_t>(result)); },
+      "rearrange",
+      [](const Matrix& stack, int64_t experts, Address result) { rearrange(stack, experts, at<uint8_t>(result)); },
       WithoutGil());
+}
+
+// The readers of the descriptions in kernels/decoder_stack.py.
+template <class T>
+T field(nb::handle owner, const char* name) {
+  return nb::cast<T>(owner.attr(name));
+}
+
+Rows read_vector(nb::handle vector) {
+  if (vector.is_none()) return {};
+  return {at(field<Address>(vector, "address")), Float(field<int>(vector, "type")), field<int64_t>(vector, "size")};
+}
+
+Projection read_projection(nb::handle parts) {
+  Projection projection;
+  for (nb::handle part : parts) projection.push_back({field<Matrix>(part, "matrix"), read_vector(part.attr("bias"))});
+  return projection;
+}
+
+DecoderLayer read_layer(nb::handle layer) {
+  const auto norm = [&](const char* name) {
+    const nb::object found = layer.attr(name);
+    if (found.is_none()) return Norm{};
+    return Norm{read_vector(found.attr("weight")), field<float>(found, "offset"), field<float>(found, "epsilon")};
+  };
+  const auto feed_forward = [&](const char* name) {
+    const nb::object found = layer.attr(name);
+    if (found.is_none()) return FeedForward{};
+    return FeedForward{read_projection(found.attr("gate_up")),
+                       read_projection(found.attr("down")),
+                       named<Activation>(found.attr("activation"), {"silu", "gelu_tanh", "clamped_swiglu"}),
+                       field<float>(found, "alpha"),
+                       field<float>(found, "limit"),
+                       field<bool>(found, "interleaved")};
+  };
+  return {
+      .before_attention = norm("before_attention"),
+      .q_norm = norm("q_norm"),
+      .k_norm = norm("k_norm"),
+      .after_attention = norm("after_attention"),
+      .before_mlp = norm("before_mlp"),
+      .after_mlp = norm("after_mlp"),
+      .qkv = read_projection(layer.attr("qkv")),
+      .output = read_projection(layer.attr("output")),
+      .sinks = read_vector(layer.attr("sinks")),
+      .heads = field<int>(layer, "heads"),
+      .kv_heads = field<int>(layer, "kv_heads"),
+      .head_size = field<int>(layer, "head_size"),
+      .window = field<int64_t>(layer, "window"),
+      .rotary = field<int>(layer, "rotary"),
+      .adjacent_pairs = field<bool>(layer, "adjacent_pairs"),
+      .scale = field<float>(layer, "scale"),
+      .softcap = field<float>(layer, "softcap"),
+      .residual_scale = field<float>(layer, "residual_scale"),
+      .mlp = feed_forward("mlp"),
+      .experts = feed_forward("experts"),
+      .router = read_projection(layer.attr("router")),
+      .mlp_gate = read_projection(layer.attr("mlp_gate")),
+      .top_k = field<int>(layer, "top_k"),
+      .renormalise = field<bool>(layer, "renormalise"),
+  };
+}
+
+void bind_decoder_stack(nb::module_& module) {
+  using Numbers = std::vector<std::array<int64_t, 4>>;
+  nb::class_<DecoderStack>(module, "DecoderStack")
+      .def("__init__",
+           [](DecoderStack* self, nb::handle layers, nb::handle norm) {
+             std::vector<DecoderLayer> read;
+             for (nb::handle layer : layers) read.push_back(read_layer(layer));
+             new (self) DecoderStack{
+                 std::move(read),
+                 {read_vector(norm.attr("weight")), field<float>(norm, "offset"), field<float>(norm, "epsilon")}};
+           })
+      .def(
+          "run",
+          [](const DecoderStack& stack, Address hidden, int64_t batch, int64_t length, const Numbers& caches,
+             const Numbers& rotaries, Address visible, int64_t visible_length) {
+            Step step{at<float>(hidden), batch, length, {}, {}, at<uint8_t>(visible), visible_length};
+            for (const auto& [keys, values, capacity, held] : caches) {
+              step.caches.push_back({at<uint16_t>(keys), at<uint16_t>(values), capacity, held});
+            }
+            for (const auto& [cos, sin, stride, pairs] : rotaries)
+              step.rotaries.push_back({at<float>(cos), at<float>(sin), stride, pairs});
+            stack.run(step);
+          },
+          WithoutGil());
 }
 
 void bind_probes(nb::module_& module) {
@@ -121,7 +219,8 @@ void bind_probes(nb::module_& module) {
       "read_memory",
       [](Address bytes, int64_t count) {
         constexpr int64_t kPiece = 1 << 20;
-        parallel_for(count / kPiece, [&](int64_t piece) { kernels().read_memory(at<uint8_t>(bytes) + piece * kPiece, kPiece); });
+        parallel_for(count / kPiece,
+                     [&](int64_t piece) { kernels().read_memory(at<uint8_t>(bytes) + piece * kPiece, kPiece); });
         return count / kPiece * kPiece;
       },
       WithoutGil());
@@ -154,7 +253,9 @@ NB_MODULE(_kernels, module) {
   });
   module.def("path", [] { return kernels().name; });
   module.def("use_path", use_kernels);
-  module.def("set_grid", [](std::string_view type, Address points, size_t count) { set_grid(type, {at<int8_t>(points), count}); });
+  module.def("set_grid",
+             [](std::string_view type, Address points, size_t count) { set_grid(type, {at<int8_t>(points), count}); });
   bind_operations(module);
+  bind_decoder_stack(module);
   bind_probes(module);
 }

@@ -15,11 +15,14 @@ void dequantize_tile(const Plan& plan, int64_t tile, const Rows& result) {
   float* rows = workspace.sums.get<float>(count * stride);
   for (const Run& run : plan.runs()) {
     for (int64_t done = 0; done < run.columns; done += kFloatPanelColumns) {
-      const Span span = plan.span(tile, run, run.column + done, std::min(kFloatPanelColumns, run.columns - done), workspace);
-      transpose_words(plan.decode(run, span, workspace), 4 * kTileRows, rows + span.column, 4 * stride, span.columns, count);
+      const Span span =
+          plan.span(tile, run, run.column + done, std::min(kFloatPanelColumns, run.columns - done), workspace);
+      transpose_words(plan.decode(run, span, workspace), 4 * kTileRows, rows + span.column, 4 * stride, span.columns,
+                      count);
     }
   }
-  for (int64_t row = 0; row < count; ++row) plan.finish_row(rows + row * stride, result.type, result.at(row), workspace);
+  for (int64_t row = 0; row < count; ++row)
+    plan.finish_row(rows + row * stride, result.type, result.at(row), workspace);
 }
 
 }  // namespace

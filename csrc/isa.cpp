@@ -1,7 +1,9 @@
 // Types times loops, for one instruction set. The build compiles this file once for each, naming it in PW_ISA.
 #define PW_QUOTE(text) #text
 #define PW_STRING(text) PW_QUOTE(text)
+// clang-format off
 #include PW_STRING(simd/PW_ISA.h)
+// clang-format on
 
 #include "decoders/floats.h"
 #include "decoders/k_quants.h"

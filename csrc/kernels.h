@@ -93,7 +93,8 @@ struct Kernels {
                  Float rounding, float* result);
   void (*float_gemm)(const float* panel, int64_t depth, const float* x, int64_t x_stride, int64_t tokens, float* sums);
 
-  void (*rms_norm)(const float* x, const float* weight, float weight_offset, float epsilon, int64_t count, float* result);
+  void (*rms_norm)(const float* x, const float* weight, float weight_offset, float epsilon, int64_t count,
+                   float* result);
   void (*gate)(Activation activation, float alpha, float limit, float* gate, const float* up, int64_t count);
   void (*attend)(const Attention& attention, float* scratch);
 
@@ -102,7 +103,9 @@ struct Kernels {
 };
 
 // The floats of scratch that Kernels::attend needs.
-constexpr int64_t attention_scratch(int64_t keys, int64_t head_size) { return kTileRows * (keys + 64) + 128 * head_size; }
+constexpr int64_t attention_scratch(int64_t keys, int64_t head_size) {
+  return kTileRows * (keys + 64) + 128 * head_size;
+}
 
 // The tables that this CPU can run, best first, and the one in use.
 std::vector<const Kernels*> available_kernels();

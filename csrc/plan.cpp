@@ -86,7 +86,8 @@ bool Plan::takes_same_inputs(const Plan& other) const {
 }
 
 void Plan::prepare_input(const void* x, Float type, uint8_t* result, Workspace& workspace) const {
-  float* row = rounds_inputs_ ? workspace.row.get<float>(layout.stored_columns + kRowSlack) : reinterpret_cast<float*>(result);
+  float* row =
+      rounds_inputs_ ? workspace.row.get<float>(layout.stored_columns + kRowSlack) : reinterpret_cast<float*>(result);
   if (layout.order >= 0) {
     float* unordered = workspace.other_row.get<float>(layout.columns);
     isa.to_floats(x, type, layout.columns, unordered);
@@ -142,9 +143,15 @@ const float* Plan::decode(const Run& run, const Span& span, Workspace& workspace
   } else {
     Span codes = span;
     codes.columns >>= lookup_ == Lookup::pair;
+    // NVFP4's row scale multiplies the decoded value. Folded into the block's scale, it would round differently.
+    const bool scale_last = layout.codes == "nvfp4" && layout.scales != Scales::none;
+    float ones[kTileRows];
+    if (scale_last) codes.scales = std::fill_n(ones, kTileRows, 1.0f) - kTileRows;
     decoder.unpack(codes, false, workspace.codes);
     const float* table = lookup_ == Lookup::none ? nullptr : matrix.floats(layout.table);
     isa.expand(workspace.codes, codes.columns, decoder.shape, lookup_, table, span, layout.rounding, workspace.floats);
+    for (int64_t i = 0; scale_last && i < span.columns * kTileRows; ++i)
+      workspace.floats[i] *= span.scales[i % kTileRows];
   }
   return workspace.floats;
 }

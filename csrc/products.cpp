@@ -53,7 +53,8 @@ void in_passes(std::span<const Product> products, bool exact, bool transposed, v
     const int64_t most = std::max<int64_t>(kPassValues / width / kTaskTokens * kTaskTokens, 48);
     for (int64_t first = 0; first < product.tokens; first += most) {
       Product piece = product;
-      piece.x = product.x.from(first), piece.y = product.y.from(first), piece.tokens = std::min(most, product.tokens - first);
+      piece.x = product.x.from(first), piece.y = product.y.from(first),
+      piece.tokens = std::min(most, product.tokens - first);
       if (values && values + piece.tokens * width > kPassValues) run(jobs), jobs.clear(), values = 0;
       jobs.emplace_back(piece, exact);
       values += piece.tokens * width;
@@ -93,7 +94,8 @@ void add_products(const Plan& plan, int64_t first_tile, int64_t end_tile, const 
     const int64_t step = direct ? run.columns : plan.rounds_inputs() ? kIntegerPanelColumns : kFloatPanelColumns;
     for (int64_t done = 0; done < run.columns; done += step) {
       const int64_t column = run.column + done, columns = std::min(step, run.columns - done);
-      const uint8_t* inputs = x + (plan.rounds_inputs() ? run.input_offset + rounded_bytes(done, decoder.shape.group) : 4 * column);
+      const uint8_t* inputs =
+          x + (plan.rounds_inputs() ? run.input_offset + rounded_bytes(done, decoder.shape.group) : 4 * column);
       for (int64_t tile = first_tile; tile < end_tile; ++tile) {
         const Span span = plan.span(tile, run, column, columns, workspace);
         float* tile_sums = sums + (tile - first_tile) * tokens * kTileRows;
@@ -115,30 +117,33 @@ void add_products(const Plan& plan, int64_t first_tile, int64_t end_tile, const 
 void multiply_task(const Job& job, const uint8_t* inputs, int64_t task, Workspace& workspace) {
   const Plan& plan = job.plan;
   const int64_t shares = ceil_div(job.tokens, job.task_tokens);
-  const int64_t first_tile = task / shares * job.task_tiles, tiles = std::min(job.task_tiles, job.matrix.tile_count() - first_tile);
-  const int64_t first_token = task % shares * job.task_tokens, tokens = std::min(job.task_tokens, job.tokens - first_token);
+  const int64_t first_tile = task / shares * job.task_tiles,
+                tiles = std::min(job.task_tiles, job.matrix.tile_count() - first_tile);
+  const int64_t first_token = task % shares * job.task_tokens,
+                tokens = std::min(job.task_tokens, job.tokens - first_token);
   float* sums = workspace.sums.get<float>(tiles * tokens * kTileRows);
   std::fill_n(sums, tiles * tokens * kTileRows, 0.0f);
-  add_products(plan, first_tile, first_tile + tiles, inputs + first_token * plan.input_bytes(), tokens, sums, workspace);
+  add_products(plan, first_tile, first_tile + tiles, inputs + first_token * plan.input_bytes(), tokens, sums,
+               workspace);
 
-  const int64_t first_row = first_tile * kTileRows, rows = std::min(tiles * kTileRows, job.matrix.row_count - first_row);
+  const int64_t first_row = first_tile * kTileRows,
+                rows = std::min(tiles * kTileRows, job.matrix.row_count - first_row);
   const float unit = plan.unit();
   float bias[kMostTaskTiles * kTileRows], outputs[kMostTaskTiles * kTileRows];
   std::fill_n(bias, tiles * kTileRows, 0.0f);
-  if (job.bias) plan.isa.to_floats(static_cast<const char*>(job.bias) + first_row * size_of(job.y.type), job.y.type, rows, bias);
+  if (job.bias.data) plan.isa.to_floats(job.bias.at(0, first_row), job.bias.type, rows, bias);
   for (int64_t token = 0; token < tokens; ++token) {
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const float* sum = sums + (tile * tokens + token) * kTileRows;
       for (int i = 0; i < kTileRows; ++i) outputs[tile * kTileRows + i] = sum[i] * unit + bias[tile * kTileRows + i];
     }
-    void* y = job.y.at(first_token + token, first_row);
-    for (int64_t i = 0; job.accumulate && i < rows; ++i) outputs[i] += static_cast<const float*>(y)[i];
-    plan.isa.from_floats(outputs, job.y.type, rows, y);
+    plan.isa.from_floats(outputs, job.y.type, rows, job.y.at(first_token + token, first_row));
   }
 }
 
 bool same_inputs(const Job& a, const Job& b) {
-  return a.tokens == b.tokens && (a.tokens == 1 ? a.x.at(0) == b.x.at(0) : a.x == b.x) && a.plan.takes_same_inputs(b.plan);
+  return a.tokens == b.tokens && (a.tokens == 1 ? a.x.at(0) == b.x.at(0) : a.x == b.x) &&
+         a.plan.takes_same_inputs(b.plan);
 }
 
 void multiply_pass(std::span<Job> jobs) {
@@ -149,18 +154,21 @@ void multiply_pass(std::span<Job> jobs) {
   for (size_t i = 0; i < jobs.size(); ++i) {
     Job& job = jobs[i];
     const Job* twin = nullptr;
-    for (size_t back = 1; back <= std::min<size_t>(i, 2); ++back) twin = same_inputs(job, jobs[i - back]) ? &jobs[i - back] : twin;
+    for (size_t back = 1; back <= std::min<size_t>(i, 2); ++back)
+      twin = same_inputs(job, jobs[i - back]) ? &jobs[i - back] : twin;
     job.input_offset = twin ? twin->input_offset : input_bytes;
     preparations.add(twin ? 0 : job.tokens);
     if (!twin) input_bytes += job.tokens * job.plan.input_bytes(), input_values += job.tokens * job.plan.layout.columns;
     // One token: tasks of about 32 KB, small enough to even out the threads' ends.
-    job.task_tiles = job.tokens > 1 ? tiles_for_balance : std::clamp<int64_t>(2048 / job.plan.layout.row_bytes, 1, kMostTaskTiles);
+    job.task_tiles =
+        job.tokens > 1 ? tiles_for_balance : std::clamp<int64_t>(2048 / job.plan.layout.row_bytes, 1, kMostTaskTiles);
     job.task_tokens = share_of(job.tokens, 1);
     products.add(ceil_div(job.matrix.tile_count(), job.task_tiles) * ceil_div(job.tokens, job.task_tokens));
   }
   uint8_t* inputs = pass_memory(input_bytes);
   const auto prepare = [&](const Job& job, int64_t token, Workspace& workspace) {
-    job.plan.prepare_input(job.x.at(token), job.x.type, inputs + job.input_offset + token * job.plan.input_bytes(), workspace);
+    job.plan.prepare_input(job.x.at(token), job.x.type, inputs + job.input_offset + token * job.plan.input_bytes(),
+                           workspace);
   };
   preparations.run(jobs, prepare, input_values > kParallelValues);
   products.run(jobs, [&](const Job& job, int64_t task, Workspace& workspace) {
@@ -176,7 +184,8 @@ void transposed_task(const Job& job, const float* x, float* y, int64_t task, Wor
   constexpr int64_t kDepth = 8 * kTileRows;
   const Plan& plan = job.plan;
   const int64_t shares = ceil_div(job.tokens, job.task_tokens), x_stride = transposed_input_stride(job);
-  const int64_t first_token = task % shares * job.task_tokens, tokens = std::min(job.task_tokens, job.tokens - first_token);
+  const int64_t first_token = task % shares * job.task_tokens,
+                tokens = std::min(job.task_tokens, job.tokens - first_token);
   const Run* run = plan.runs().data();
   int64_t panel = task / shares;
   for (; panel * kFloatPanelColumns >= run->columns; ++run) panel -= ceil_div(run->columns, kFloatPanelColumns);
@@ -189,11 +198,14 @@ void transposed_task(const Job& job, const float* x, float* y, int64_t task, Wor
   for (int64_t first_row = 0; first_row < job.matrix.row_count; first_row += kDepth) {
     const int64_t depth = std::min(kDepth, job.matrix.row_count - first_row);
     for (int64_t row = 0; row < depth; row += kTileRows) {
-      const float* values = plan.decode(*run, plan.span((first_row + row) / kTileRows, *run, column, columns, workspace), workspace);
-      for (int64_t c = 0; c < columns; c += 16) transpose_words(values + 16 * c, 64, turned + c * kDepth + 16 * row, 64, 16, 16);
+      const float* values =
+          plan.decode(*run, plan.span((first_row + row) / kTileRows, *run, column, columns, workspace), workspace);
+      for (int64_t c = 0; c < columns; c += 16)
+        transpose_words(values + 16 * c, 64, turned + c * kDepth + 16 * row, 64, 16, 16);
     }
     for (int64_t c = 0; c < columns; c += 16) {
-      plan.isa.float_gemm(turned + c * kDepth, depth, x + first_token * x_stride + first_row, x_stride, tokens, sums + c * tokens);
+      plan.isa.float_gemm(turned + c * kDepth, depth, x + first_token * x_stride + first_row, x_stride, tokens,
+                          sums + c * tokens);
     }
   }
   for (int64_t token = 0; token < tokens; ++token) {

@@ -11,8 +11,7 @@ struct Product {
   Matrix matrix;
   Rows x, y;
   int64_t tokens;
-  const void* bias = nullptr;  // of y's type
-  bool accumulate = false;     // add to y, which must be float32
+  Rows bias = {};  // one row, or none
 };
 
 // y = x W^T + bias for each product. Many at once, such as experts or q, k and v, cost one fork and join.

@@ -12,7 +12,7 @@ struct Grid {
   uint32_t words[2048] = {};
 };
 
-Grid grids[] = {{"iq1_s", 2048, 8}, {"iq1_m", 2048, 8},   {"iq2_xxs", 256, 8}, {"iq2_xs", 512, 8},
+Grid grids[] = {{"iq1_s", 2048, 8}, {"iq1_m", 2048, 8},  {"iq2_xxs", 256, 8}, {"iq2_xs", 512, 8},
                 {"iq2_s", 1024, 8}, {"iq3_xxs", 256, 4}, {"iq3_s", 512, 4}};
 
 Grid* find_grid(std::string_view type) {

@@ -39,7 +39,8 @@ void prefer_huge_pages([[maybe_unused]] uint8_t* bytes, [[maybe_unused]] int64_t
 #endif
 }
 
-void transpose_words(const void* from, int64_t from_stride, void* to, int64_t to_stride, int64_t rows, int64_t columns) {
+void transpose_words(const void* from, int64_t from_stride, void* to, int64_t to_stride, int64_t rows,
+                     int64_t columns) {
   using Four = uint32_t __attribute__((vector_size(16)));
   const auto source = [&](int64_t i, int64_t j) { return static_cast<const char*>(from) + i * from_stride + 4 * j; };
   const auto target = [&](int64_t i, int64_t j) { return static_cast<char*>(to) + j * to_stride + 4 * i; };
@@ -54,8 +55,10 @@ void transpose_words(const void* from, int64_t from_stride, void* to, int64_t to
       const int64_t i = std::min(row, rows - 4), j = std::min(column, columns - 4);  // the last squares overlap
       Four in[4];
       for (int k = 0; k < 4; ++k) std::memcpy(in + k, source(i + k, j), 16);
-      const Four a = __builtin_shufflevector(in[0], in[1], 0, 4, 1, 5), b = __builtin_shufflevector(in[0], in[1], 2, 6, 3, 7);
-      const Four c = __builtin_shufflevector(in[2], in[3], 0, 4, 1, 5), d = __builtin_shufflevector(in[2], in[3], 2, 6, 3, 7);
+      const Four a = __builtin_shufflevector(in[0], in[1], 0, 4, 1, 5),
+                 b = __builtin_shufflevector(in[0], in[1], 2, 6, 3, 7);
+      const Four c = __builtin_shufflevector(in[2], in[3], 0, 4, 1, 5),
+                 d = __builtin_shufflevector(in[2], in[3], 2, 6, 3, 7);
       const Four out[4] = {__builtin_shufflevector(a, c, 0, 1, 4, 5), __builtin_shufflevector(a, c, 2, 3, 6, 7),
                            __builtin_shufflevector(b, d, 0, 1, 4, 5), __builtin_shufflevector(b, d, 2, 3, 6, 7)};
       for (int k = 0; k < 4; ++k) std::memcpy(target(i, j + k), out + k, 16);
@@ -69,7 +72,8 @@ void interleave(const Layout& layout, const uint8_t* rows, int row_count, int64_
   for_each_stretch(layout, begin, end, [&](int64_t offset, int64_t count, int width) {
     uint8_t* fields = tile + kTileRows * offset;
     if (width == 4) return transpose_words(rows + offset, stride, fields, 4 * kTileRows, row_count, count);
-    for (int lane = 0; lane < row_count; ++lane) copy_odd_field(fields + lane * width, rows + lane * stride + offset, width);
+    for (int lane = 0; lane < row_count; ++lane)
+      copy_odd_field(fields + lane * width, rows + lane * stride + offset, width);
   });
 }
 

@@ -19,6 +19,13 @@ struct Block {
   int64_t column;
   const Span& span;
 
+  // The same block, but the compiler cannot tell. It then reads a word again where it would have spilled it.
+  PW_INLINE Block afresh() const {
+    Block same = *this;
+    asm volatile("" : "+r"(same.bytes));
+    return same;
+  }
+
   PW_INLINE U32 word(int offset) const { return load<U32>(bytes + kTileRows * offset + 4 * first_lane); }
   // The word that holds byte `index` of the array at `offset`, shifted so that this byte is lowest.
   PW_INLINE U32 from_byte(int offset, int index) const { return word(offset + index / 4 * 4) >> 8 * (index % 4); }

@@ -21,7 +21,9 @@ struct Float16 : FloatValues<2> {
 };
 
 struct BFloat16 : FloatValues<2> {
-  static PW_INLINE F32 value(const Block& b, int v) { return F32(v % 2 ? b.word(2 * v - 2) & 0xffff0000 : b.word(2 * v) << 16); }
+  static PW_INLINE F32 value(const Block& b, int v) {
+    return F32(v % 2 ? b.word(2 * v - 2) & 0xffff0000 : b.word(2 * v) << 16);
+  }
 };
 
 // E4M3's fields, moved into a float16's, give 1/256 of its value, subnormals included.

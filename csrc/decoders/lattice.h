@@ -7,7 +7,9 @@
 namespace packweight {
 namespace {
 
-PW_INLINE U32 grid_nibbles(const Block& b, U32 point, int v) { return gather(b.span.table, point) >> v % 8 & 0x0f0f0f0f; }
+PW_INLINE U32 grid_nibbles(const Block& b, U32 point, int v) {
+  return gather(b.span.table, point) >> v % 8 & 0x0f0f0f0f;
+}
 
 // Each byte holds seven signs; the eighth makes their number even.
 PW_INLINE U32 with_parity(U32 signs) {
@@ -52,7 +54,9 @@ struct IQ2_XS : Iq2<74, 16> {
     const int shift = v / 8 % 2 * 16;
     return point_codes(b, two >> shift & 511, v, with_parity(two >> 9 & 0x007f007f), shift + v % 8);
   }
-  static PW_INLINE F32 scale(const Block& b, int v) { return odd_scale(b, b.from_byte(66, v / 32) >> v / 16 % 2 * 4) * 0.125f; }
+  static PW_INLINE F32 scale(const Block& b, int v) {
+    return odd_scale(b, b.from_byte(66, v / 32) >> v / 16 % 2 * 4) * 0.125f;
+  }
 };
 
 // d, qs[32], signs[32], qh[8], scales[8]
@@ -61,7 +65,9 @@ struct IQ2_S : Iq2<82, 16> {
     const U32 point = b.byte(2, v / 8) | (b.word(66 + v / 128 * 4) >> v % 128 / 8 * 2 & 3) << 8;
     return point_codes(b, point, v, b.word(34 + v / 32 * 4), v % 32);
   }
-  static PW_INLINE F32 scale(const Block& b, int v) { return odd_scale(b, b.from_byte(74, v / 32) >> v / 16 % 2 * 4) * 0.125f; }
+  static PW_INLINE F32 scale(const Block& b, int v) {
+    return odd_scale(b, b.from_byte(74, v / 32) >> v / 16 % 2 * 4) * 0.125f;
+  }
 };
 
 // d, qs[64], then for each 32 values a word of signs under a 4-bit scale

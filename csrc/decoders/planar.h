@@ -23,7 +23,9 @@ struct HeaderScales {
 
 template <int Bits, int Group, int Half = 1 << (Bits - 1)>
 struct Uint : IntegerCodes<32, 4 * Bits, Group, Bits == 8 ? zero_for(Half) : Half, Half>, HeaderScales {
-  static PW_INLINE U32 codes(const Block& b, int v) { return add_to_bytes(planar_codes<Bits>(b, v), Uint::kZero - Half); }
+  static PW_INLINE U32 codes(const Block& b, int v) {
+    return add_to_bytes(planar_codes<Bits>(b, v), Uint::kZero - Half);
+  }
 };
 
 // In the fast mode, tables of floats are rounded to bytes (see plan.cpp). A finer table leaves fewer bits for the

@@ -11,7 +11,8 @@ template <class From, class To>
 PW_INLINE void convert_all(const void* source, int64_t count, void* result, auto convert) {
   const auto* from = static_cast<const char*>(source);
   auto* to = static_cast<char*>(result);
-  for (; count >= kLanes; count -= kLanes, from += sizeof(From), to += sizeof(To)) store<To>(to, convert(load<From>(from)));
+  for (; count >= kLanes; count -= kLanes, from += sizeof(From), to += sizeof(To))
+    store<To>(to, convert(load<From>(from)));
   if (count) {
     From last{};
     std::memcpy(&last, from, count * sizeof last[0]);
@@ -26,7 +27,8 @@ void to_floats(const void* source, Float type, int64_t count, float* result) {
   } else if (type == Float::f16) {
     convert_all<Halves, F32>(source, count, result, [](Halves halves) { return widen(halves); });
   } else {
-    convert_all<Halves, U32>(source, count, result, [](Halves halves) { return __builtin_convertvector(halves, U32) << 16; });
+    convert_all<Halves, U32>(source, count, result,
+                             [](Halves halves) { return __builtin_convertvector(halves, U32) << 16; });
   }
 }
 
@@ -46,7 +48,8 @@ PW_INLINE F32 butterflies_within(F32 values) {
     return values;
   } else {
     const F32 signs = permute<[](int i) { return i & Distance ? kLanes + i : i; }>(splat(1.0f), splat(-1.0f));
-    return butterflies_within<2 * Distance>(fma(values, signs, permute<[](int i) { return i ^ Distance; }>(values, values)));
+    return butterflies_within<2 * Distance>(
+        fma(values, signs, permute<[](int i) { return i ^ Distance; }>(values, values)));
   }
 }
 
@@ -103,7 +106,8 @@ PW_INLINE F32 group_scales(const float* values, CodeShape shape) {
   F32 sizes[kLanes];
   for (int group = 0; group < kLanes; ++group) {
     F32 parts[2] = {};
-    PW_UNROLL for (int i = 0; i < kVectors; ++i) parts[i % 2] += magnitude(load<F32>(values + group * Group + i * kLanes));
+    PW_UNROLL for (int i = 0; i < kVectors; ++i) parts[i % 2] +=
+        magnitude(load<F32>(values + group * Group + i * kLanes));
     if constexpr (Paired && kLanes == 4) {
       sizes[group] = fold_pair(parts[0], parts[1], Add{});
     } else {
@@ -143,7 +147,9 @@ void round_groups(const float* values, int64_t count, CodeShape shape, uint8_t* 
 }
 
 void round_activations(const float* values, int64_t count, CodeShape shape, uint8_t* result) {
-  const auto loop = shape.paired ? round_groups<32, true> : shape.group == 32 ? round_groups<32, false> : round_groups<16, false>;
+  const auto loop = shape.paired        ? round_groups<32, true>
+                    : shape.group == 32 ? round_groups<32, false>
+                                        : round_groups<16, false>;
   loop(values, count, shape, result);
 }
 

@@ -29,7 +29,7 @@ __attribute__((noinline)) void integer_batch(const PanelGroup<Group>* panel, int
       }
     }
     PW_UNROLL for (int t = 0; t < Tokens; ++t) {
-      const GroupFacts facts = token(t).facts;
+      const GroupFacts& facts = token(t).facts;
       PW_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
         F32 sum = fma(partial[t][slice].value(), panel->scale[slice] * facts.scale, sums[t * kSlices + slice]);
         if constexpr (Offset) sum = fma(panel->offset[slice], splat(facts.sum), sum);
@@ -76,8 +76,8 @@ PW_INLINE void float_batch(const F32* panel, int64_t depth, const float* x, int6
   }
 }
 
-PW_INLINE void strided_gemm(const float* panel, int64_t depth, const float* x, int64_t token_stride, int64_t depth_stride,
-                            int64_t tokens, float* sums) {
+PW_INLINE void strided_gemm(const float* panel, int64_t depth, const float* x, int64_t token_stride,
+                            int64_t depth_stride, int64_t tokens, float* sums) {
   in_batches<kFloatTokens>(0, tokens, [&](auto count, int64_t first) __attribute__((always_inline)) {
     float_batch<count>(reinterpret_cast<const F32*>(panel), depth, x + first * token_stride, token_stride, depth_stride,
                        reinterpret_cast<F32*>(sums) + first * kSlices);

@@ -67,15 +67,18 @@ void integer_gemv(const Span& span, const void* activations, float* sums) {
         const GroupFacts& facts = x[group].facts;
         GroupSum<fills_bytes(D::kShape)> sum;
         sum.start(facts, D::kZero);
-        PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) sum.add(D::codes(block, v + 4 * i), splat(x[group].codes[i]));
+        const Block codes = kGroups > 2 ? block.afresh() : block;
+        PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) sum.add(D::codes(codes, v + 4 * i), splat(x[group].codes[i]));
         const F32 scale = D::scale(block, v);
         block_total = fma(sum.value(), scale * facts.scale, block_total);
-        if constexpr (D::kShape.offset) block_total = fma(centred_offset<D>(block, v, scale), splat(facts.sum), block_total);
+        if constexpr (D::kShape.offset)
+          block_total = fma(centred_offset<D>(block, v, scale), splat(facts.sum), block_total);
       }
       totals[slice] = block_total;
     }
   }
-  for (int slice = 0; slice < kSlices; ++slice) store(sums + slice * kLanes, load<F32>(sums + slice * kLanes) + totals[slice]);
+  for (int slice = 0; slice < kSlices; ++slice)
+    store(sums + slice * kLanes, load<F32>(sums + slice * kLanes) + totals[slice]);
 }
 
 template <class D>

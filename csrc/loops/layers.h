@@ -1,4 +1,4 @@
-// The parts of a decoder layer that are not products with weights. Sizes are multiples of 16.
+// The parts of a decoder layer that are not products with weights.
 #pragma once
 
 #include "loops/activations.h"
@@ -22,21 +22,21 @@ PW_INLINE F32 exponential(F32 x) {
 PW_INLINE F32 times_sigmoid(F32 value, F32 x) { return value / (1 + exponential(-x)); }
 
 void rms_norm(const float* x, const float* weight, float weight_offset, float epsilon, int64_t count, float* result) {
+  const int64_t whole = count / kLanes * kLanes;
   F32 squares{};
-  for (int64_t i = 0; i < count; i += kLanes) squares += load<F32>(x + i) * load<F32>(x + i);
+  for (int64_t i = 0; i < whole; i += kLanes) squares += load<F32>(x + i) * load<F32>(x + i);
+  for (int64_t i = whole; i < count; ++i) squares[0] += x[i] * x[i];
   const float inverse = 1 / __builtin_sqrtf(reduce(squares, Add{}) / count + epsilon);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    store(result + i, load<F32>(x + i) * inverse * (load<F32>(weight + i) + weight_offset));
-  }
+  for (int64_t i = 0; i < count; ++i) result[i] = x[i] * inverse * (weight[i] + weight_offset);
 }
 
+// `count` is a multiple of 16.
 void gate(Activation activation, float alpha, float limit, float* gate, const float* up, int64_t count) {
   const auto each = [&](auto combine) {
     for (int64_t i = 0; i < count; i += kLanes) store<F32>(gate + i, combine(load<F32>(gate + i), load<F32>(up + i)));
   };
   switch (activation) {
-    case Activation::silu:
-      return each([](F32 g, F32 u) { return times_sigmoid(g * u, g); });
+    case Activation::silu: return each([](F32 g, F32 u) { return times_sigmoid(g * u, g); });
     case Activation::gelu_tanh:  // (1 + tanh(z)) / 2 is sigmoid(2z)
       return each([](F32 g, F32 u) { return times_sigmoid(g * u, 1.59576912f * g * (1 + 0.044715f * g * g)); });
     case Activation::clamped_swiglu:
@@ -92,7 +92,8 @@ void attend_one(const Attention& a, int query, float* scores) {
     for (int64_t i = 0; i < count; ++i) {
       const uint16_t* row = values + i * size + first_vector * kLanes;
       PW_UNROLL for (int d = 0; d < kVectors * kLanes; d += 32) __builtin_prefetch(row + d + kPrefetchDistance / 2);
-      PW_UNROLL for (int j = 0; j < kVectors; ++j) sums[j] = fma(widen(load<Halves>(row + j * kLanes)), splat(scores[i]), sums[j]);
+      PW_UNROLL for (int j = 0; j < kVectors; ++j) sums[j] =
+          fma(widen(load<Halves>(row + j * kLanes)), splat(scores[i]), sums[j]);
     }
     PW_UNROLL for (int j = 0; j < kVectors; ++j) store(a.out[query] + (first_vector + j) * kLanes, sums[j] * inverse);
   });
@@ -126,11 +127,13 @@ void attend_many(const Attention& a, float* scratch) {
     F32 peak = larger(sink, splat(kLowestPeak));
     for (int32_t key = begin; key < end; ++key) {
       F32& score = column[int64_t(key - begin) * kSlices];
-      score = (from <= key) & (to > (!a.visible || a.visible[key] ? key : INT32_MAX)) ? logits(a, score) : splat(-kInfinity);
+      score = (from <= key) & (to > (!a.visible || a.visible[key] ? key : INT32_MAX)) ? logits(a, score)
+                                                                                      : splat(-kInfinity);
       peak = larger(peak, score);
     }
     F32 total = exponential(sink - peak) + kLeastTotal;
-    for (int64_t key = 0; key < end - begin; ++key) total += column[key * kSlices] = exponential(column[key * kSlices] - peak);
+    for (int64_t key = 0; key < end - begin; ++key)
+      total += column[key * kSlices] = exponential(column[key * kSlices] - peak);
     store(inverses + lane, 1 / total);
   }
 
@@ -145,7 +148,7 @@ void attend_many(const Attention& a, float* scratch) {
 }
 
 void attend(const Attention& attention, float* scratch) {
-  if (attention.queries > 4) return attend_many(attention, scratch);
+  if (attention.queries > 4 || attention.head_size % kLanes) return attend_many(attention, scratch);
   for (int query = 0; query < attention.queries; ++query) attend_one(attention, query, scratch);
 }
 

@@ -13,9 +13,9 @@ struct PanelGroup {
 };
 
 template <class D>
-void unpack_integers(const Span& source, bool for_gemm, void* result) {
+void unpack_integers(const Span& given, bool for_gemm, void* result) {
   constexpr int kGroup = D::kShape.group, kGroups = D::kValues / kGroup;
-  const Span span = source;
+  const Span span = given;
   PanelGroup<kGroup>* __restrict panel = static_cast<PanelGroup<kGroup>*>(result);
   const uint8_t* bytes = span.blocks;
   for (int64_t done = 0; done < span.columns; done += D::kValues, bytes += kTileRows * D::kBytes, panel += kGroups) {
@@ -23,8 +23,9 @@ void unpack_integers(const Span& source, bool for_gemm, void* result) {
       const Block block{bytes, slice * kLanes, span.column + done, span};
       PW_UNROLL for (int group = 0; group < kGroups; ++group) {
         const int v = group * kGroup;
+        const Block source = kGroups > 2 ? block.afresh() : block;
         U32 codes[kGroup / 4];  // all loads come before the stores, which might alias them
-        PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) codes[i] = D::codes(block, v + 4 * i);
+        PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) codes[i] = D::codes(source, v + 4 * i);
         const F32 scale = D::scale(block, v);
         if constexpr (D::kShape.offset) {
           panel[group].offset[slice] = for_gemm ? centred_offset<D>(block, v, scale) : D::offset(block, v);
@@ -51,7 +52,8 @@ void unpack_floats(const Span& source, bool, void* result) {
 }
 
 template <int Group, Lookup How>
-void expand_codes(const void* source, int64_t codes, CodeShape shape, const float* table, const Span& span, F32* result) {
+void expand_codes(const void* source, int64_t codes, CodeShape shape, const float* table, const Span& span,
+                  F32* result) {
   constexpr int kPerCode = How == Lookup::pair ? 2 : 1;
   const auto* panel = static_cast<const PanelGroup<Group>*>(source);
   // Table indices were unpacked as uint codes, whose reach is half their range.
@@ -69,7 +71,8 @@ void expand_codes(const void* source, int64_t codes, CodeShape shape, const floa
             out[byte * kSlices] = to_float(I32(four << (24 - 8 * byte)) >> 24) * scale + offset;
           } else {
             PW_UNROLL for (int part = 0; part < kPerCode; ++part) {
-              out[(byte * kPerCode + part) * kSlices] = F32(gather(table + part, (four >> 8 * byte & 255) * kPerCode)) * scale;
+              out[(byte * kPerCode + part) * kSlices] =
+                  F32(gather(table + part, (four >> 8 * byte & 255) * kPerCode)) * scale;
             }
           }
         }
@@ -104,17 +107,15 @@ void header_scales(const Matrix& matrix, const uint8_t* header, int64_t first, i
     }
   };
   switch (layout.scales) {
-    case Scales::none:
-      return each_step([](auto, int64_t) { return splat(1.0f); });
-    case Scales::f32:
-      return each_step([](auto word, int64_t step) { return F32(word(step)); });
+    case Scales::none: return each_step([](auto, int64_t) { return splat(1.0f); });
+    case Scales::f32: return each_step([](auto word, int64_t step) { return F32(word(step)); });
     case Scales::f16:
       return each_step([](auto word, int64_t step) { return widen(low_halves(word(step / 2) >> int(step % 2 * 16))); });
     case Scales::bf16:
       return each_step([](auto word, int64_t step) { return F32(word(step / 2) >> int(step % 2 * 16) << 16); });
     case Scales::nested:
-      return each_step([map = matrix.floats(layout.nested_map), codes = 1 + layout.factor_count, up = layout.scale_shift,
-                        down = layout.nested_shift](auto word, int64_t step) {
+      return each_step([map = matrix.floats(layout.nested_map), codes = 1 + layout.factor_count,
+                        up = layout.scale_shift, down = layout.nested_shift](auto word, int64_t step) {
         const U32 code = word(codes + (step >> 2)) >> int((step & 3) * 8) & 255;
         return F32(gather(map, code)) * F32(word(1 + (step << up >> down))) + F32(word(0));
       });

@@ -34,7 +34,9 @@ PW_INLINE V in_order(V sum) {
   return sum;
 }
 
-PW_INLINE Sum dot(Sum sum, U32 codes, U32 x) { return in_order(sum + Sum(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)))); }
+PW_INLINE Sum dot(Sum sum, U32 codes, U32 x) {
+  return in_order(sum + Sum(_mm256_maddubs_epi16(__m256i(codes), __m256i(x))));
+}
 PW_INLINE I32 total(Sum sum) { return I32(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 
 // The multiplier wants one unsigned operand, so the codes' signs move to x.

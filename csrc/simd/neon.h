@@ -22,7 +22,9 @@ PW_INLINE U32 gather(const void* words, U32 indices) {
   return U32{word(0), word(1), word(2), word(3)};
 }
 
-PW_INLINE U32 lookup(const void* table, U32 indices) { return U32(vqtbl1q_u8(load<uint8x16_t>(table), uint8x16_t(indices))); }
+PW_INLINE U32 lookup(const void* table, U32 indices) {
+  return U32(vqtbl1q_u8(load<uint8x16_t>(table), uint8x16_t(indices)));
+}
 PW_INLINE U32 lookup_or_zero(const void* table, U32 indices) { return lookup(table, indices & 0x8f8f8f8f); }
 PW_INLINE Sum dot(Sum sum, U32 codes, U32 x) { return Sum(vdotq_s32(int32x4_t(sum), int8x16_t(codes), int8x16_t(x))); }
 PW_INLINE I32 total(Sum sum) { return I32(sum); }

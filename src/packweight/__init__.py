@@ -11,7 +11,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "PackedTensor": "tensor",
     "dequantize_model": "quantizer.in_place",
+    "execution_path": "models.fused",
     "from_pretrained": "models.pretrained",
+    "fused_step": "models.fused",
     "grouped_linear": "tensor",
     "load": "checkpoints.reading",
     "load_into": "models.load_into",

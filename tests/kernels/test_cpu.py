@@ -104,7 +104,9 @@ def test_sums_of_extreme_codes_do_not_overflow(kind):
     weight = decode(matrix)
     # Inputs of one size, each with its weight's sign, give the largest sums.
     x = weight.sign()
-    got = torch.stack([cpu.linear(x, matrix, None, False).diag(), *(cpu.linear(row[None], matrix, None, False)[0] for row in x)])
+    got = torch.stack(
+        [cpu.linear(x, matrix, None, False).diag(), *(cpu.linear(row[None], matrix, None, False)[0] for row in x)]
+    )
     assert relative_error(got[0], (x * weight).sum(1)) < FAST_TOLERANCE
     assert relative_error(got[1:].diag(), (x * weight).sum(1)) < FAST_TOLERANCE
 
@@ -142,7 +144,9 @@ def test_every_float16_converts_both_ways():
         torch.testing.assert_close(narrowed, between.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("section", "value"), [("order", 256), ("order", -1), ("runs", 100), ("runs", -1), ("runs", 0)])
+@pytest.mark.parametrize(
+    ("section", "value"), [("order", 256), ("order", -1), ("runs", 100), ("runs", -1), ("runs", 0)]
+)
 def test_damaged_tables_are_refused(section, value):
     matrix = random_matrix("exl2", (16, 256))
     matrix.section(section)[3] = value

@@ -20,7 +20,7 @@ from packweight.native import native_module
 
 native = native_module("_kernels")
 
-_TYPE_NUMBERS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+TYPE_NUMBERS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 if (_forced := forced_path()) in CPU_PATHS:
     if _forced not in native.paths():
@@ -61,13 +61,13 @@ def arrange(matrix: PackedMatrix, tiled: bool) -> PackedMatrix:
 
 def dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
     result = matrix.rows.new_empty(matrix.shape, dtype=dtype)
-    native.dequantize(handle(matrix), _experts(matrix), result.data_ptr(), _TYPE_NUMBERS[dtype])
+    native.dequantize(handle(matrix), _experts(matrix), result.data_ptr(), TYPE_NUMBERS[dtype])
     return result
 
 
 def gather(matrix: PackedMatrix, ids: Tensor, dtype: torch.dtype) -> Tensor:
     result = ids.new_empty((ids.shape[0], matrix.layout.columns), dtype=dtype)
-    native.gather(handle(matrix), ids.data_ptr(), ids.shape[0], result.data_ptr(), _TYPE_NUMBERS[dtype])
+    native.gather(handle(matrix), ids.data_ptr(), ids.shape[0], result.data_ptr(), TYPE_NUMBERS[dtype])
     return result
 
 
@@ -78,14 +78,16 @@ def _output(x: Tensor, matrix: PackedMatrix, transposed: bool) -> Tensor:
 def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, transposed: bool) -> Tensor:
     y = _output(x, matrix, transposed)
     bias_address = 0 if bias is None else bias.data_ptr()
-    type_number = _TYPE_NUMBERS[x.dtype]
-    native.linear(handle(matrix), x.data_ptr(), y.data_ptr(), bias_address, type_number, x.shape[0], transposed, is_exact())
+    type_number = TYPE_NUMBERS[x.dtype]
+    native.linear(
+        handle(matrix), x.data_ptr(), y.data_ptr(), bias_address, type_number, x.shape[0], transposed, is_exact()
+    )
     return y.add_(bias) if transposed and bias is not None else y
 
 
 def grouped_linear(x: Tensor, matrix: PackedMatrix, m_sizes: Tensor, transposed: bool) -> Tensor:
     y = _output(x, matrix, transposed)
-    operands = x.data_ptr(), y.data_ptr(), _TYPE_NUMBERS[x.dtype], x.shape[0]
+    operands = x.data_ptr(), y.data_ptr(), TYPE_NUMBERS[x.dtype], x.shape[0]
     native.grouped_linear(handle(matrix), *operands, m_sizes.data_ptr(), m_sizes.shape[0], transposed, is_exact())
     return y
 

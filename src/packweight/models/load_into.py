@@ -13,6 +13,7 @@ from packweight.errors import PackweightError
 from packweight.models.adapters import support_adapters
 from packweight.models.diffusion import renamed_for_diffusers
 from packweight.models.experts import use_packed_experts
+from packweight.models.fused import use_fused_step
 from packweight.models.matching import Match, Slot, find_slots, match
 from packweight.tensor import PackedTensor
 from packweight.tensor.packed import DTYPES
@@ -70,6 +71,7 @@ def load_into(
         owner, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(owner), attribute, buffer)
     use_packed_experts(module)
+    use_fused_step(module)
     support_adapters(module)
     return module
 

@@ -12,6 +12,7 @@ from packweight.errors import PackweightError
 from packweight.kernels import COMPUTE_DTYPES
 from packweight.models.adapters import support_adapters
 from packweight.models.experts import use_packed_experts
+from packweight.models.fused import use_fused_step
 from packweight.quantizer.planning import plan_model
 from packweight.quantizer.recipes import recipe_name
 from packweight.quantizer.weights import Patterns, Weight, assign, find_weights, parameter_slots, unknown_stacks
@@ -38,7 +39,7 @@ def quantize_model(model: Model, format: str, *, skip: Patterns = None, **option
     _warn(
         "these weights are already packed, and quantizing them again adds a second loss: {}. "
         "Start from the unquantized model if you have it",
-        [name for name in plan.choices if isinstance(weights[name].parameter, PackedTensor)],
+        [name for name in plan.choices if _is_quantized(weights[name].parameter)],
     )
     _warn(
         f"these weights are left as they are, since their rows do not fit {format}: {{}}. nf4 takes any shape",
@@ -83,7 +84,13 @@ def _changing(model: nn.Module) -> Iterator[None]:
             yield
     finally:
         use_packed_experts(model)
+        use_fused_step(model)
         support_adapters(model)
+
+
+def _is_quantized(value: torch.Tensor) -> bool:
+    """Float matrices are held packed too, at no loss."""
+    return isinstance(value, PackedTensor) and not set(value.format.split("+")) <= {"f16", "bf16", "f32"}
 
 
 def _check(weight: Weight) -> None:

@@ -1,0 +1,241 @@
+"""The fused step against the ordinary modules, and against llama.cpp's logits."""
+
+import copy
+import gc
+import inspect
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import DATA, relative_error
+from tiny_models import IDS, tiny_model
+from transformers import DynamicCache, StaticCache
+
+import packweight as pw
+from packweight.kernels import cpu, decoder_stack
+from packweight.models.fused.families import FAMILIES
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+# With f32 weights neither path rounds activations, so only the float16 cache separates them.
+CACHE_TOLERANCE = 2e-3
+
+_SLIDING = {"sliding_window": 5}
+_ALTERNATING = {**_SLIDING, "layer_types": ["sliding_attention", "full_attention"]}
+CHANGES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1},
+    "granitemoe": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1},
+    "qwen2": {**_ALTERNATING, "use_sliding_window": True},
+    "qwen3": {"head_dim": 20},
+    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "mistral": _SLIDING,
+    "mixtral": _SLIDING,
+    "phi3": {**_SLIDING, "partial_rotary_factor": 0.5},
+    "gemma2": {**_ALTERNATING, "attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
+    "gemma3_text": _ALTERNATING,
+    "gpt_oss": {**_ALTERNATING, "swiglu_limit": 0.5},
+}
+
+
+def packed_model(family="llama", format="f32", **changes):
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 16}
+    model = tiny_model(family, **sizes | CHANGES.get(family, {}) | changes)
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1 and not name.endswith("bias"):
+            parameter.data += torch.randn_like(parameter) / 4
+    return pw.quantize_model(model, format)
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """One entry for each call that reached C++."""
+    calls, run = [], decoder_stack.DecoderStack.run
+    monkeypatch.setattr(decoder_stack.DecoderStack, "run", lambda *args: calls.append(1) or run(*args))
+    return calls
+
+
+def ordinary(call, *args, **kwargs):
+    with pw.fused_step(False):
+        return call(*args, **kwargs)
+
+
+def check_logits(model, *args, tolerance=CACHE_TOLERANCE, **kwargs):
+    assert relative_error(model(*args, **kwargs).logits, ordinary(model, *args, **kwargs).logits) < tolerance
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_in_pieces_with_padding(family, steps):
+    model, ids = packed_model(family), torch.randint(3, 96, (2, 30))
+    assert pw.execution_path(model) == f"fused step ({cpu.path()})"
+    mask = torch.ones_like(ids)
+    mask[0, :3] = 0
+    expected = ordinary(model, ids, attention_mask=mask).logits
+    cache, pieces, done = DynamicCache(config=model.config), [], 0
+    # The two paths take turns with one cache.
+    for count, fused in [(19, True), (1, True), (2, False), (1, True), (3, True), (1, False), (3, True)]:
+        with pw.fused_step(fused):
+            output = model(ids[:, done : done + count], attention_mask=mask[:, : done + count], past_key_values=cache)
+        pieces.append(output.logits)
+        done += count
+    assert len(steps) == 5
+    assert relative_error(torch.cat(pieces, 1)[mask.bool()], expected[mask.bool()]) < CACHE_TOLERANCE
+
+
+@pytest.mark.parametrize("file", sorted(path.stem for path in (DATA / "gguf/models").glob("*.gguf")))
+def test_golden_architectures(file, steps):
+    model = pw.from_pretrained(DATA / f"gguf/models/{file}.gguf")
+    golden = load_file(DATA / f"gguf/models/{file}.expected.safetensors")
+    assert relative_error(model(golden["input_ids"]).logits[:, -8:], golden["logits"]) < 0.06
+    check_logits(model, golden["input_ids"], tolerance=0.06)
+    assert len(steps) == (0 if file == "gpt2" else 2)
+
+
+@pytest.mark.parametrize("format", ["q4_0", "nf4", "int4", "higgs4", "exl2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+def test_every_kind_of_format(family, format, steps):
+    model = packed_model(family, format, intermediate_size=128, moe_intermediate_size=64, num_experts_per_tok=4)
+    check_logits(model, IDS, tolerance=0.02)
+    check_logits(model, IDS[:1, :1], tolerance=0.02)
+    assert len(steps) == 2
+
+
+@pytest.mark.parametrize("path", cpu.native.paths())
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "llama"])
+def test_long_inputs_on_every_path(family, path):
+    model, ids, before = packed_model(family, head_dim=80), torch.randint(3, 96, (3, 300)), cpu.path()
+    cpu.native.use_path(path)
+    try:
+        output = model(ids[:, :1])
+        for piece in (ids[:, 1:250], ids[:, 250:-1], ids[:, -1:]):  # past the first buffer's end
+            output = model(piece, past_key_values=output.past_key_values)
+        assert relative_error(output.logits, ordinary(model, ids).logits[:, -1:]) < CACHE_TOLERANCE
+        check_logits(model, ids[:, :200], use_cache=False, logits_to_keep=1)
+    finally:
+        cpu.native.use_path(before)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 3}, {"do_sample": True}])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_generate(family, options, steps):
+    model = packed_model(family)
+
+    def generate():
+        torch.manual_seed(1)
+        return model.generate(
+            IDS[:1].repeat(1, 2), max_new_tokens=8, min_new_tokens=8, repetition_penalty=1.2, **options
+        )
+
+    assert torch.equal(generate(), ordinary(generate))
+    assert steps
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bit_models(dtype, steps):
+    model = packed_model("qwen2")
+    expected = model(IDS).logits
+    output = model.to(dtype)(IDS)
+    assert output.logits.dtype == output.past_key_values.layers[0].keys.dtype == dtype
+    assert relative_error(output.logits, expected) < 4 * torch.finfo(dtype).eps
+    assert len(steps) == 2
+
+
+CHANGES_TO_A_MODEL = {
+    "norm written": lambda layer: layer.input_layernorm.weight.data.mul_(2),
+    "norm replaced": lambda layer: setattr(layer.input_layernorm.weight, "data", torch.randn(64)),
+    "weight written": lambda layer: layer.mlp.up_proj.weight.copy_(torch.randn(96, 64)),
+    "weight made dense": lambda layer: setattr(layer.mlp.up_proj, "weight", torch.nn.Parameter(torch.randn(96, 64))),
+    "module replaced": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.Tanh()),
+    "attribute set": lambda layer: setattr(layer.self_attn, "scaling", 2.0),
+    "forward replaced": lambda layer: setattr(layer.mlp, "forward", torch.zeros_like),
+    "hook added": lambda layer: layer.mlp.up_proj.register_forward_hook(lambda module, args, output: output * 3),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES_TO_A_MODEL)
+def test_changes_after_the_first_step_take_effect(change):
+    model = packed_model()
+    before = model(IDS).logits
+    CHANGES_TO_A_MODEL[change](model.model.layers[1])
+    assert relative_error(model(IDS).logits, before) > 0.02
+    check_logits(model, IDS)
+
+
+def test_what_it_cannot_serve_runs_on_the_modules(steps):
+    model = packed_model()
+    assert len(model(IDS, output_hidden_states=True).hidden_states) == 3
+    model(IDS, past_key_values=StaticCache(model.config, max_cache_len=16))
+    model(IDS, position_ids=torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]]), use_cache=False)
+    model(IDS, attention_mask=torch.ones(2, 1, 9, 9, dtype=torch.bool))
+    with torch.enable_grad():
+        assert model(IDS).logits.requires_grad
+    with pw.precision("exact"):
+        model(IDS)
+        assert pw.execution_path(model) == "modules (the precision is exact)"
+    assert ordinary(pw.execution_path, model) == "modules (the fused step is switched off)"
+    hook = model.model.norm.register_forward_pre_hook(lambda module, args: None)
+    assert pw.execution_path(model) == "modules (a module has a hook)"
+    hook.remove()
+    assert not steps
+    model(IDS)
+    assert steps
+    assert pw.execution_path(pw.dequantize_model(model)) == "modules (no layer is packed)"
+
+
+def test_adapters_take_effect():
+    from peft import LoraConfig, get_peft_model
+
+    model = packed_model()
+    before = model(IDS).logits
+    adapted = get_peft_model(model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+    assert "peft" in pw.execution_path(adapted)
+    assert relative_error(adapted(IDS).logits, before) > 0.02
+    assert torch.equal(adapted.unload()(IDS).logits, before)
+
+
+def test_a_cache_of_another_batch_size_is_refused():
+    model = packed_model()
+    with pytest.raises(pw.PackweightError, match="cache"):
+        model(IDS[:1], past_key_values=model(IDS).past_key_values)
+
+
+def test_copies_have_their_own_step():
+    model = packed_model()
+    output = model(IDS)
+    assert inspect.signature(model.model.forward) == inspect.signature(type(model.model).forward.__get__(model.model))
+    for twin, cache in (
+        copy.deepcopy((model, output.past_key_values)),
+        pickle.loads(pickle.dumps((model, output.past_key_values))),
+    ):
+        assert torch.equal(twin(IDS).logits, output.logits)
+        assert twin(IDS, past_key_values=cache).past_key_values.get_seq_length() == 18
+        twin.model.norm.weight.zero_()
+        assert not twin(IDS).logits.any()
+    assert torch.equal(model(IDS).logits, output.logits)
+
+
+def test_replaced_weights_are_freed():
+    model = packed_model()
+    model(IDS)
+    matrix = weakref.ref(model.model.layers[0].mlp.up_proj.weight.parts[0])
+    pw.dequantize_model(model)
+    gc.collect()
+    assert matrix() is None
+
+
+def test_threads_share_a_model():
+    model = packed_model("mixtral", "q4_0")
+    inputs = [torch.randint(3, 96, (1, length)) for length in range(1, 17)]
+    run = torch.no_grad()(lambda ids: model(ids).logits)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(run, inputs), map(run, inputs)))
