@@ -54,7 +54,9 @@ def logits(model, ids=IDS):
 
 
 def formats(model):
-    return {name: p.format for name, p in model.named_parameters() if isinstance(p, pw.PackedTensor)}
+    """Those of the quantized weights. A model also holds 16-bit weights packed."""
+    packed = {name: p.format for name, p in model.named_parameters() if isinstance(p, pw.PackedTensor)}
+    return {name: format for name, format in packed.items() if format not in ("f16", "bf16")}
 
 
 def stored(folder):
@@ -202,7 +204,7 @@ def test_stock_transformers_gives_our_nf4_logits(kind, skip, tmp_path):
     pw.save(model, tmp_path)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")
     packed = {f"{name}.weight" for name, m in stock.named_modules() if isinstance(m, bitsandbytes.nn.Linear4bit)}
-    assert packed == {name for name, format in formats(model).items() if format == "nf4"}
+    assert packed == formats(model).keys()
     # In eval mode, on some CPUs, bitsandbytes repacks its weights and computes in bfloat16.
     for name in packed:
         stock.get_submodule(name.removesuffix(".weight")).train()
