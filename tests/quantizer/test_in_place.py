@@ -117,6 +117,10 @@ def test_quantizing_twice_warns():
     assert relative_error(logits(model), before) < 0.03
 
 
+def test_weights_packed_as_floats_quantize_without_a_warning():
+    assert pw.quantize_model(pw.quantize_model(nn.Linear(32, 8), "bf16"), "nf4").weight.format == "nf4"
+
+
 def poisoned(value):
     model = tiny_model("llama")
     model.model.layers[0].mlp.down_proj.weight.data[3, 5] = value
