@@ -167,3 +167,11 @@ def test_the_number_of_tokens_causes_no_new_compilation(compiled, monkeypatch):
         monkeypatch.setitem(LOOPS, "gemm_16", product(tokens))
         hashes.add(compiled(90, "q4_0", "gemm_16")["_gemm"].hash)
     assert len(hashes) == 1
+
+
+@pytest.mark.parametrize("loop", ["gemv", "gemm_transposed"])
+def test_sizes_of_one_compile(compiled, loop, monkeypatch):
+    """Triton turns an argument that equals 1 into a constant, which has fewer methods than a tensor."""
+    monkeypatch.setitem(globals(), "ROWS", 1)
+    monkeypatch.setitem(globals(), "COLUMNS", 1)
+    assert len(compiled(80, "exl2", loop)) == 2
