@@ -17,6 +17,8 @@ def decode(matrix: PackedMatrix) -> Tensor:
     """The float32 weight [out, columns] of one matrix."""
     matrix = arrange(matrix, tiled=False)
     layout = matrix.layout
+    if layout.spare_columns:
+        return decode(matrix.widened())[:, : layout.columns]
     if layout.codes in PLANAR_BLOCKS:
         values = planar.decode_values(matrix)
     elif layout.codes in FLOAT_BLOCKS:

@@ -8,7 +8,7 @@ A row depends on no other row, so slicing, joining, stacking and sharding are th
 
 import functools
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -52,6 +52,7 @@ class Layout:
     rounding: str = "f32"  # the format rounds each `code * scale` to this type
     rotation: int = 0  # the padded input is multiplied by Hadamard blocks H / sqrt(rotation)
     ordered: bool = False  # stored column j multiplies input `order[j]`
+    spare_columns: int = 0  # `ordered` only: the order goes on to this many further inputs, which are zeros
     mixed_bytes: int = 0  # `mixed` only: the room for codes in a row; the runs may need less
     tiled: bool = False  # see tiling.py
     origin: str = "{}"  # JSON with facts that only the format's writer needs
@@ -67,6 +68,7 @@ class Layout:
             "nested_step": _is_step(self.nested_step, max(self.scale_step, 32)),
             "rounding": self.rounding in ("f32", "f16", "bf16"),
             "rotation": _is_step(self.rotation, 32) and self.rotation <= MAX_ROTATION,
+            "spare_columns": 0 <= self.spare_columns <= MAX_COLUMNS * self.ordered,
             "mixed_bytes": self.mixed_bytes % 4 == 0 and (self.mixed_bytes > 0) == (self.codes == "mixed"),
         }
         for field, holds in rules.items():
@@ -80,7 +82,12 @@ class Layout:
     @cached_property
     def stored_columns(self) -> int:
         multiple = max(self.block.values, self.rotation)
-        return ceil_div(self.columns, multiple) * multiple
+        return ceil_div(self.columns + self.spare_columns, multiple) * multiple
+
+    @cached_property
+    def widened(self) -> "Layout":
+        """The same bytes with the spare columns as real ones, which is how kernels see them."""
+        return replace(self, columns=self.columns + self.spare_columns, spare_columns=0)
 
     @property
     def scale_count(self) -> int:
@@ -112,7 +119,7 @@ class Layout:
             "nested_map": NESTED_MAP_SIZE * (self.scales == "nested"),
             "step_units": self.scale_count * (self.scales == "squared"),
             "runs": len(UINT_WIDTHS) * (self.codes == "mixed"),
-            "order": self.columns * self.ordered,
+            "order": (self.columns + self.spare_columns) * self.ordered,
             "step_notes": self.scale_count * (self.scales == "squared"),
         }
         sections, start = {}, 0

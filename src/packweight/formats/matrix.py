@@ -39,6 +39,9 @@ class PackedMatrix:
     def nbytes(self) -> int:
         return self.rows.nbytes + (0 if self.shared is None else self.shared.nbytes)
 
+    def widened(self) -> "PackedMatrix":
+        return PackedMatrix(self.layout.widened, self.rows, self.shared)
+
     def expert(self, index: int) -> "PackedMatrix":
         return PackedMatrix(self.layout, self.rows[index], None if self.shared is None else self.shared[index])
 

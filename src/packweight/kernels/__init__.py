@@ -1,11 +1,12 @@
 """Operations on packed matrices. This is the one place that checks dtypes, devices and sizes before a kernel runs.
 
-Back ends receive contiguous, non-empty operands. Nothing here records gradients.
+Back ends receive contiguous, non-empty operands and no spare columns. Nothing here records gradients.
 """
 
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from packweight.errors import PackweightError
@@ -21,6 +22,8 @@ def arrange(matrix: PackedMatrix, tiled: bool) -> PackedMatrix:
         return matrix
     if matrix.rows.is_meta or not matrix.rows.numel():
         return replace(matrix, layout=replace(matrix.layout, tiled=tiled))
+    if matrix.layout.spare_columns:
+        return replace(arrange(matrix.widened(), tiled), layout=replace(matrix.layout, tiled=tiled))
     return backend_for(matrix.rows.device.type).arrange(matrix, tiled)
 
 
@@ -28,6 +31,8 @@ def dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
     _check_dtype(dtype)
     if matrix.rows.is_meta or not matrix.rows.numel():
         return matrix.rows.new_empty(matrix.shape, dtype=dtype)
+    if matrix.layout.spare_columns:
+        return _trimmed(dequantize(matrix.widened(), dtype), matrix)
     return backend_for(matrix.rows.device.type).dequantize(matrix, dtype)
 
 
@@ -39,6 +44,8 @@ def gather(matrix: PackedMatrix, ids: Tensor, dtype: torch.dtype) -> Tensor:
     flat, (rows, columns) = ids.reshape(-1).long().contiguous(), matrix.shape
     if ids.is_meta or not flat.numel():
         return ids.new_empty((*ids.shape, columns), dtype=dtype)
+    if matrix.layout.spare_columns:
+        return _trimmed(gather(matrix.widened(), ids, dtype), matrix)
     if ids.is_cpu or not rows:
         for extreme in map(int, flat.aminmax()):
             if not 0 <= extreme < rows:
@@ -59,6 +66,10 @@ def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, transpos
     if x.is_meta or not x.numel() or not outputs:
         zeros = x.new_zeros(*x.shape[:-1], outputs)
         return zeros if bias is None else zeros + bias
+    if matrix.layout.spare_columns:
+        if not transposed:
+            return linear(_padded(x, matrix), matrix.widened(), bias)
+        return _trimmed(linear(x, matrix.widened(), None if bias is None else _padded(bias, matrix), True), matrix)
     flat = x.reshape(-1, inputs).contiguous()
     return backend_for(x.device.type).linear(flat, matrix, bias, transposed).view(*x.shape[:-1], outputs)
 
@@ -79,8 +90,19 @@ def grouped_linear(x: Tensor, matrix: PackedMatrix, m_sizes: Tensor, transposed:
             raise PackweightError(f"m_sizes must be counts that add up to the input's {len(x)} rows, not {counts}")
     if x.is_meta or not x.numel() or not matrix.rows.numel():
         return x.new_zeros(len(x), outputs)
+    if matrix.layout.spare_columns:
+        y = grouped_linear(x if transposed else _padded(x, matrix), matrix.widened(), m_sizes, transposed)
+        return _trimmed(y, matrix) if transposed else y
     m_sizes = m_sizes.to(x.device, torch.int64).contiguous()
     return backend_for(x.device.type).grouped_linear(x.contiguous(), matrix, m_sizes, transposed)
+
+
+def _padded(x: Tensor, matrix: PackedMatrix) -> Tensor:
+    return F.pad(x, (0, matrix.layout.spare_columns))
+
+
+def _trimmed(y: Tensor, matrix: PackedMatrix) -> Tensor:
+    return y[..., : matrix.layout.columns].contiguous()
 
 
 def _check_dtype(dtype: torch.dtype) -> None:

@@ -1,4 +1,4 @@
-"""Operations that select, join and regroup whole rows, and so stay packed."""
+"""Operations that select, join and regroup whole rows or whole blocks, and so stay packed."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from packweight.errors import PackweightError
+from packweight.formats.columns import cuts_cleanly, slice_columns
 from packweight.formats.layout import ceil_div
 from packweight.tensor.manners import alias
 from packweight.tensor.packed import PackedTensor, is_packed, swap_last
 from packweight.tensor.parts import (
     Parts,
+    arrange,
     has_values,
     join_experts,
     join_rows,
@@ -85,12 +87,23 @@ def _narrow(weight: PackedTensor, dim: int, start: int, stop: int, step: int = 1
     return _take(weight, dim, torch.arange(start, stop, step, device=weight.device))
 
 
+def counts_columns(weight: PackedTensor, dim: int) -> bool:
+    return weight._contents.regular and _stored_dim(weight, dim) == weight.dim() - 1
+
+
+def columns_of(weight: PackedTensor, start: int, stop: int) -> PackedTensor:
+    parts = [arrange(slice_columns(arrange(part, False), start, stop), part.layout.tiled) for part in weight.parts]
+    return _like(weight, parts, joined_shape(parts), cut=True)
+
+
 @operator(aten.slice.Tensor)
 def slice_(weight: PackedTensor, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1) -> Any:
-    dim, shape = _stored_dim(weight, dim), weight._contents.shape
+    by_columns, dim, shape = counts_columns(weight, dim), _stored_dim(weight, dim), weight._contents.shape
     wanted = range(shape[dim])[start:stop:step]
     if len(wanted) == shape[dim]:
         return alias(weight)
+    if by_columns and step == 1 and all(cuts_cleanly(part.layout, wanted.start, wanted.stop) for part in weight.parts):
+        return columns_of(weight, wanted.start, wanted.stop)
     parts = _narrow(weight, dim, wanted.start, max(wanted.start, wanted.stop), step)
     return NotImplemented if parts is None else _like(weight, parts, _resized(shape, dim, len(wanted)), cut=True)
 
