@@ -41,6 +41,7 @@ def save(
         raise PackweightError(
             "this model has adapters; save them alone with its `save_pretrained`, or `merge_and_unload()` them first"
         )
+    _refuse_shares(source.state_dict() if isinstance(source, nn.Module) else source)
     if path.suffix.lower() == ".gguf":
         from packweight.models.gguf.export import save_gguf
 
@@ -59,6 +60,15 @@ def save(
             writer.add(name, tensor)
         if tokenizer is not None:
             tokenizer.save_pretrained(writer.folder)
+
+
+def _refuse_shares(state: Mapping[str, Tensor]) -> None:
+    for name, tensor in state.items():
+        is_cut = isinstance(tensor, PackedTensor) and any(part.layout.spare_columns for part in tensor.parts)
+        if is_cut or hasattr(tensor, "device_mesh"):
+            raise PackweightError(
+                f"cannot save {name!r}, which is one rank's share of a weight; save the model before it is split"
+            )
 
 
 def _model_writer(model: Any, state: dict[str, Tensor], path: Path, extended: bool) -> Any:

@@ -28,6 +28,12 @@ def alias(weight: PackedTensor) -> PackedTensor:
     return result
 
 
+@operator(aten.as_strided.default)
+def as_strided(weight: PackedTensor, shape: list[int], strides: list[int], offset: int | None = None) -> Any:
+    same = (tuple(shape), tuple(strides), offset or 0) == (weight.shape, weight.stride(), 0)
+    return alias(weight) if same else NotImplemented
+
+
 @operator(aten.clone.default)
 def clone(weight: PackedTensor, memory_format: Any = None) -> PackedTensor:
     return _with_bytes(weight, Tensor.clone)
@@ -71,7 +77,7 @@ def _without_decoding(factory: Any) -> Callable[..., Tensor]:
 
 for _name in ("zeros_like", "ones_like", "full_like", "rand_like", "randn_like"):
     operator(getattr(aten, _name).default)(_without_decoding(getattr(aten, _name).default))
-for _name in ("new", "new_tensor", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"):
+for _name in ("new", "new_tensor", "new_empty", "new_empty_strided", "new_ones", "new_full"):
     function(getattr(Tensor, _name))(_without_decoding(getattr(Tensor, _name)))
 
 

@@ -175,7 +175,8 @@ def _unlinked(result: Any) -> Any:
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    result = OPERATORS[func](*args, **kwargs) if func in OPERATORS else NotImplemented
+    handler = OPERATORS.get(func) or OPERATORS.get(func._schema.name)
+    result = handler(*args, **kwargs) if handler else NotImplemented
     if result is NotImplemented:  # inference mode hands over composite operators whole
         result = func.decompose(*args, **kwargs)
     return _run_dense(func, args, kwargs) if result is NotImplemented else result
@@ -244,7 +245,7 @@ def rebuild(
 
 def _tables_stay_inside(part: PackedMatrix) -> bool:
     """Kernels use these words as addresses, and a pickle may come from anywhere."""
-    layout, checks = part.layout, []
+    layout, checks = part.layout.widened, []
     if layout.ordered:
         checks += [part.section("order") >= 0, part.section("order") < layout.columns]
     if layout.codes == "mixed":

@@ -7,7 +7,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 # Python-level functions, handled above autograd and autocast.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-# Operator overloads, handled below them.
+# Operator overloads, or the names of operators, handled below them.
 OPERATORS: dict[Any, Callable[..., Any]] = {}
 
 

@@ -1,0 +1,72 @@
+"""Sending packed weights between ranks. They go as objects, since a receiver cannot know their layouts or sizes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from packweight.errors import PackweightError
+from packweight.tensor.manners import alias
+from packweight.tensor.packed import PackedTensor
+from packweight.tensor.table import operator
+
+# These operators are named, not imported: some exist only once torch.distributed is in use.
+operator("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")(alias)
+
+
+def _receive(weight: Tensor, sent: Any) -> None:
+    if not isinstance(weight, PackedTensor) or not isinstance(sent, PackedTensor):
+        raise PackweightError("a weight that is packed on one rank is dense on another; build the same model on all")
+    weight.copy_(sent)
+
+
+def _broadcast(weight: Tensor, group: Any, root: int) -> None:
+    box = [weight.cpu() if group.rank() == root else None]
+    dist.broadcast_object_list(box, group=group, group_src=root, device=weight.device)
+    if group.rank() != root:
+        _receive(weight, box[0])
+
+
+def _finished(group: Any, weight: Tensor) -> Any:
+    """The handle that a collective operator has to return."""
+    return group.allreduce([torch.zeros(1, device=weight.device)]).boxed()
+
+
+@operator("c10d::broadcast_")
+def broadcast(weights: Sequence[Tensor], boxed_group: Any, root: int, *options: Any) -> Any:
+    group = dist.ProcessGroup.unbox(boxed_group)
+    for weight in weights:
+        _broadcast(weight, group, root)
+    return weights, _finished(group, weights[0])
+
+
+@operator("c10d::scatter_")
+def scatter(outputs: Sequence[Tensor], inputs: Any, boxed_group: Any, root: int, *options: Any) -> Any:
+    group, box = dist.ProcessGroup.unbox(boxed_group), [None]
+    shares = [share.cpu() for share in inputs[0]] if group.rank() == root else None
+    dist.scatter_object_list(box, shares, group=group, group_src=root)
+    _receive(outputs[0], box[0])
+    return outputs, _finished(group, outputs[0])
+
+
+@operator("_c10d_functional::all_gather_into_tensor")
+def all_gather(weight: PackedTensor, ranks: int, group: Any) -> Tensor:
+    shares: list[Any] = [None] * ranks
+    group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+    dist.all_gather_object(shares, weight.cpu(), group=group)
+    return torch.cat(shares).to(weight.device)
+
+
+def _synchronise_for_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """DDP starts by copying rank 0's parameters through one flat float buffer, which would requantize packed ones."""
+    if isinstance(parent, nn.parallel.DistributedDataParallel) and name == "module" and child is not None:
+        for key, weight in child.named_parameters():
+            if isinstance(weight, PackedTensor) and key not in parent.parameters_to_ignore:
+                parent.parameters_to_ignore.add(key)
+                _broadcast(weight, parent.process_group, 0)
+
+
+register_module_module_registration_hook(_synchronise_for_ddp)
