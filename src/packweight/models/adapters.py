@@ -5,6 +5,7 @@ import functools
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from packweight.errors import PackweightError
 from packweight.tensor import PackedTensor
 
 
@@ -31,7 +32,14 @@ def _watch_for_wrappers() -> None:
 
 
 def _extend_if_peft(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if type(parent).__module__.startswith("peft.") and child is not None and _holds_packed_weights(child):
+    if not type(parent).__module__.startswith("peft.") or child is None:
+        return
+    if hasattr(child, "split_style"):
+        raise PackweightError(
+            "a layer that tp_plan has split takes no adapter; train with FSDP2 or DDP, or merge the adapter and save "
+            "the model first"
+        )
+    if _holds_packed_weights(child):
         from packweight.models.peft_layers import extend
 
         extend(type(parent))  # type: ignore[arg-type]

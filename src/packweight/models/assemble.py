@@ -1,9 +1,7 @@
 """A stock transformers model around given tensors. No weight is ever initialised, or held twice for long."""
 
-import functools
-import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -13,10 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from packweight.errors import PackweightError
 from packweight.formats.encode import encode
 from packweight.kernels import COMPUTE_DTYPES
-from packweight.models.adapters import support_adapters
-from packweight.models.experts import use_packed_experts
+from packweight.models.equip import equip
 from packweight.models.folder import model_class
-from packweight.models.fused import use_fused_step
 from packweight.tensor import PackedTensor
 
 State = dict[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -32,17 +28,30 @@ class MisfitError(PackweightError):
     """The tensors or the config make no model. The message does not name their file."""
 
 
-def build_model(config: Any, state: State, dtype: torch.dtype | str | None, device: Device, **options: Any) -> Any:
-    """The model in eval mode. `state` has its parameter names, and is consumed. `options` go to transformers."""
+def build_model(
+    config: Any,
+    state: State,
+    dtype: torch.dtype | str | None,
+    device: Device,
+    split: Callable[[Any], Any] | None = None,
+    **options: Any,
+) -> Any:
+    """The model in eval mode. `state` has its parameter names, and is consumed. `options` go to transformers.
+
+    For tensor parallelism, `split` makes the Splitter of the empty model.
+    """
     device = resolve_device(device)
     dtype = resolve_dtype(dtype, device)
     model = build_skeleton(config, dtype, **options)
     places = model.state_dict(keep_vars=True)
+    splitter = split(model) if split else None
     loaded: dict[str, Tensor] = {}
     unexpected = []
     for name, tensor in _drain(state) if isinstance(state, dict) else state:
         if name in places:
-            loaded[name] = _prepare(model, name, places[name], tensor, dtype, device)
+            kept_as = torch.float32 if _stays_float32(model, name, dtype) else places[name].dtype
+            tensor = _prepare(model, name, places[name], tensor, kept_as)
+            loaded[name] = _move(splitter.share(name, tensor) if splitter else tensor, places[name], kept_as, device)
         elif not is_disposable(model, name):
             unexpected.append(name)
         del tensor
@@ -57,10 +66,9 @@ def build_model(config: Any, state: State, dtype: torch.dtype | str | None, devi
     for name, tensor in loaded.items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, tensor)
-    use_packed_experts(model)
-    use_fused_step(model)
-    support_adapters(model)
-    model.get_memory_footprint = functools.partial(memory_footprint, _same_contents(model))
+    equip(model)
+    if splitter:
+        splitter.finish()
     return model.eval()
 
 
@@ -95,13 +103,6 @@ def resolve_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torc
     return resolved
 
 
-def memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
-    """In place of transformers' method, which counts a packed weight at its dense size."""
-    return sum(
-        tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers() if return_buffers else ())
-    )
-
-
 def pack_floats(matrix: Tensor) -> PackedTensor:
     """The same values, unrounded, in a form that kernels can multiply with in any dtype."""
     if matrix.dtype not in _FLOAT_FORMATS:
@@ -109,19 +110,12 @@ def pack_floats(matrix: Tensor) -> PackedTensor:
     return PackedTensor([encode(matrix, _FLOAT_FORMATS[matrix.dtype])], matrix.shape)
 
 
-def _same_contents(model: nn.Module) -> nn.Module:
-    """A module that shares the model's tables. Referring to the model itself would keep it in memory after `del`."""
-    twin = nn.Module()
-    twin._modules, twin._parameters, twin._buffers = model._modules, model._parameters, model._buffers
-    return twin
-
-
 def _drain(state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     for name in list(state):
         yield name, state.pop(name)
 
 
-def _prepare(model: Any, name: str, place: Tensor, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _prepare(model: Any, name: str, place: Tensor, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.shape != place.shape:
         # libggml drops leading dimensions of size 1.
         if tensor.dim() > place.dim() or (1,) * (place.dim() - tensor.dim()) + tuple(tensor.shape) != place.shape:
@@ -129,7 +123,6 @@ def _prepare(model: Any, name: str, place: Tensor, tensor: Tensor, dtype: torch.
         tensor = tensor.reshape(place.shape)
     if place.is_floating_point() and not tensor.is_floating_point():
         raise MisfitError(f"{name} holds {tensor.dtype} values, where the model needs floating-point ones")
-    dtype = torch.float32 if _stays_float32(model, name, dtype) else place.dtype
     module = model.get_submodule(name.rpartition(".")[0])
     is_weight = isinstance(place, nn.Parameter) and tensor.dim() > 1 and not name.endswith("bias")
     if isinstance(tensor, PackedTensor):
@@ -139,6 +132,10 @@ def _prepare(model: Any, name: str, place: Tensor, tensor: Tensor, dtype: torch.
         # Converting would double its size, or round it.
         transposed = isinstance(module, Conv1D) or (tensor.dim() == 3 and getattr(module, "is_transposed", False))
         tensor = pack_floats(tensor.mT).mT if transposed else pack_floats(tensor)
+    return tensor
+
+
+def _move(tensor: Tensor, place: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(tensor, PackedTensor):
         moved = cast(PackedTensor, tensor.to(device, dtype))
         return nn.Parameter(moved.tiled(), requires_grad=False)

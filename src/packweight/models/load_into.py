@@ -10,10 +10,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from packweight.checkpoints.source import Source, open_checkpoint
 from packweight.errors import PackweightError
-from packweight.models.adapters import support_adapters
 from packweight.models.diffusion import renamed_for_diffusers
-from packweight.models.experts import use_packed_experts
-from packweight.models.fused import use_fused_step
+from packweight.models.equip import equip
 from packweight.models.matching import Match, Slot, find_slots, match
 from packweight.tensor import PackedTensor
 from packweight.tensor.packed import DTYPES
@@ -70,9 +68,7 @@ def load_into(
     for name, buffer in computed.items():
         owner, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(owner), attribute, buffer)
-    use_packed_experts(module)
-    use_fused_step(module)
-    support_adapters(module)
+    equip(module)
     return module
 
 

@@ -1,11 +1,12 @@
 """From a checkpoint of any kind to a stock transformers model whose weights stay packed."""
 
 import copy
+import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -18,6 +19,7 @@ from packweight.checkpoints.source import HUB_OPTIONS, Source, open_checkpoint
 from packweight.errors import PackweightError
 from packweight.models import folder
 from packweight.models.assemble import Device, MisfitError, State, build_model, resolve_device, resolve_dtype
+from packweight.models.device_map import DeviceMap, MaxMemory, main_device, spread, spreads
 from packweight.models.gguf.config import read_config
 from packweight.models.gguf.vocabulary import stop_tokens
 from packweight.models.gguf.weights import read_weights
@@ -31,6 +33,10 @@ def from_pretrained(
     device: Device = "cpu",
     *,
     config: Any = None,
+    device_map: DeviceMap | None = None,
+    max_memory: MaxMemory | None = None,
+    tp_plan: str | Mapping[str, str] | None = None,
+    device_mesh: Any = None,
     **options: Any,
 ) -> Any:
     """The transformers model of a GGUF file, a folder or a Hub id, in eval mode, with its weights packed.
@@ -38,11 +44,36 @@ def from_pretrained(
     `dtype` is the type to compute in: by default float32 on the CPU and a 16-bit type on a GPU. `config` (a
     transformers config, a dict, or a folder or Hub id that has one) replaces the checkpoint's own. Other options are
     the Hub's (`revision`, `token`, ...), `attn_implementation`, and attributes of the config to set.
+
+    `device_map` and `max_memory` spread whole layers over the devices of one process. `tp_plan` splits each layer among
+    the processes of `device_mesh`, or among all that torchrun started.
     """
+    if device_map is not None and (tp_plan is not None or str(device) != "cpu"):
+        raise PackweightError("device_map says where each layer goes, so it is given without device and tp_plan")
+    if max_memory is not None and not (isinstance(device_map, str) and spreads(device_map)):
+        raise PackweightError('max_memory limits device_map="auto"; give that too, or leave it out')
+    if device_map is not None:
+        device = main_device(device_map, max_memory) if spreads(device_map) else cast(Device, device_map)
+    split = None
+    if tp_plan is not None or device_mesh is not None:
+        split, device = _splitting(tp_plan, device_mesh, device)
     # Checked before any download. torch_dtype is transformers' older name.
     dtype = resolve_dtype(options.pop("torch_dtype", dtype), resolve_device(device))
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
-    return open_model(source, config, **hub).build(dtype, device, **options)
+    stored = open_model(source, config, **hub)
+    if device_map is not None and spreads(device_map):
+        return spread(stored.build(dtype, "cpu", **options), device_map, max_memory)
+    return stored.build(dtype, device, split=split, **options)
+
+
+def _splitting(plan: Any, mesh: Any, device: Device) -> tuple[Callable[[Any], Any], str]:
+    """What makes a model's Splitter, and this rank's device. Imported late, since DTensor is slow to import."""
+    from packweight.models.parallel.plan import check_plan
+    from packweight.models.parallel.splitter import Splitter, find_mesh
+
+    check_plan(plan)
+    mesh = find_mesh(mesh, resolve_device(device))
+    return functools.partial(Splitter, plan, mesh), mesh.device_type
 
 
 @dataclass
@@ -70,19 +101,25 @@ class StoredModel:
         return generation
 
     def build(
-        self, dtype: torch.dtype | str | None, device: Device, tensors: State | None = None, **options: Any
+        self,
+        dtype: torch.dtype | str | None,
+        device: Device,
+        tensors: State | None = None,
+        split: Callable[[Any], Any] | None = None,
+        **options: Any,
     ) -> Any:
         """The model, from `tensors` if they are given and otherwise from the stored ones."""
         for name in [name for name in options if name not in _MODEL_OPTIONS]:
             if not hasattr(self.config, name):
                 raise PackweightError(
-                    f"unknown option {name!r}; the options are config, {', '.join(HUB_OPTIONS + _MODEL_OPTIONS)} "
-                    f"and the attributes of {type(self.config).__name__}"
+                    f"unknown option {name!r}; the options are config, device_map, max_memory, tp_plan, device_mesh, "
+                    f"{', '.join(HUB_OPTIONS + _MODEL_OPTIONS)} and the attributes of {type(self.config).__name__}"
                 )
             setattr(self.config, name, options.pop(name))
         self.config.name_or_path = str(self.checkpoint.path)
         try:
-            model = build_model(self.config, self.tensors if tensors is None else tensors, dtype, device, **options)
+            state = self.tensors if tensors is None else tensors
+            model = build_model(self.config, state, dtype, device, split, **options)
         except MisfitError as error:
             raise PackweightError(f"{self.checkpoint.path}: {error}") from error
         if isinstance(self.checkpoint, GGUFCheckpoint):
