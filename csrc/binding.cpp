@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "decoder_stack.h"
+#include "dict_snapshot.h"
 #include "kernels.h"
 #include "products.h"
 #include "tables.h"
@@ -214,11 +215,10 @@ void bind_decoder_stack(nb::module_& module) {
 }
 
 void bind_probes(nb::module_& module) {
-  module.def("prefer_huge_pages", [](Address bytes, int64_t count) { prefer_huge_pages(at<uint8_t>(bytes), count); });
   module.def(
       "read_memory",
       [](Address bytes, int64_t count) {
-        constexpr int64_t kPiece = 1 << 20;
+        constexpr int64_t kPiece = (4 << 20) - 5376;  // keeps its streams out of each other's cache sets
         parallel_for(count / kPiece,
                      [&](int64_t piece) { kernels().read_memory(at<uint8_t>(bytes) + piece * kPiece, kPiece); });
         return count / kPiece * kPiece;
@@ -237,6 +237,7 @@ void bind_probes(nb::module_& module) {
 }  // namespace
 
 NB_MODULE(_kernels, module) {
+  nb::set_leak_warnings(false);  // a model that lives until exit is no leak
   // What the kernels refuse is the user's to mend.
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
@@ -257,5 +258,6 @@ NB_MODULE(_kernels, module) {
              [](std::string_view type, Address points, size_t count) { set_grid(type, {at<int8_t>(points), count}); });
   bind_operations(module);
   bind_decoder_stack(module);
+  nb::class_<DictSnapshot>(module, "DictSnapshot").def(nb::init<nb::list>()).def("holds", &DictSnapshot::holds);
   bind_probes(module);
 }

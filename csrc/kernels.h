@@ -45,13 +45,20 @@ struct Upcoming {
   int64_t count;
 };
 
+// Hardware prefetchers stop at page boundaries and keep too few lines in flight for one core to draw its share of
+// the bandwidth, so the loops ask for their bytes this far ahead.
+constexpr int kPrefetchDistance = 512;
+
+// One core draws about a tenth more bandwidth from two places in memory than from one.
+constexpr int kStreams = 2;
+
 // Sums are [token][16], and every loop adds to them.
 struct Decoder {
   const char* name;
   int block_values, block_bytes;
   CodeShape shape;
-  // One token: rounded activations, or floats for a float type.
-  void (*gemv)(const Span& span, const void* x, float* sums);
+  // One token (rounded, or floats for a float type) times the same columns of kStreams tiles. Sums are [stream][16].
+  void (*gemv)(const Span* spans, const void* x, float* sums);
   // Into a panel that `gemm` or Kernels::expand reads. Float types write [column][16] floats.
   void (*unpack)(const Span& span, bool for_gemm, void* panel);
   void (*gemm)(const void* panel, int64_t columns, const uint8_t* x, int64_t x_stride, int64_t tokens, float* sums,

@@ -120,18 +120,18 @@ int64_t Plan::row_offset(const Run& run, int64_t column) const {
   return run.row_offset + int64_t{codes / run.decoder->block_values} * run.decoder->block_bytes;
 }
 
-Span Plan::span(int64_t tile, const Run& run, int64_t column, int64_t columns, Workspace& workspace) const {
+Span Plan::span(int64_t tile, const Run& run, int64_t column, int64_t columns, Workspace& workspace, int stream) const {
   const int64_t begin = row_offset(run, column);
   const uint8_t* bytes = matrix.rows + tile * kTileRows * layout.row_bytes;
   if (!matrix.is_interleaved(tile)) {
-    uint8_t* copy = workspace.tile.get<uint8_t>(kTileRows * layout.row_bytes);
+    uint8_t* copy = workspace.tiles[stream].get<uint8_t>(kTileRows * layout.row_bytes);
     const int rows = int(std::min<int64_t>(kTileRows, matrix.row_count - tile * kTileRows));
     interleave(layout, bytes, rows, 0, layout.header_bytes, copy);
     interleave(layout, bytes, rows, begin, row_offset(run, column + columns), copy);
     bytes = copy;
   }
   const int64_t first = column >> layout.scale_shift, last = ((column + columns - 1) >> layout.scale_shift) + 1;
-  float* scales = workspace.scales.get<float>((last - first) * kTileRows);
+  float* scales = workspace.scales[stream].get<float>((last - first) * kTileRows);
   isa.header_scales(matrix, bytes, first, last, scales);
   return {bytes + kTileRows * begin, column, columns, scales, layout.scale_shift, grid_ ? grid_ : table_};
 }

@@ -20,7 +20,7 @@ constexpr int64_t kFloatPanelColumns = 256;
 struct Workspace {
   alignas(64) uint8_t codes[40 << 10];
   alignas(64) float floats[kFloatPanelColumns * kTileRows];
-  Scratch tile, scales, row, other_row, sums, panels;
+  Scratch tiles[kStreams], scales[kStreams], row, other_row, sums, panels;
 
   static Workspace& mine();
 };
@@ -49,8 +49,8 @@ class Plan {
 
   // Where a column's block starts in a row.
   int64_t row_offset(const Run& run, int64_t column) const;
-  // These columns of a tile, valid until the workspace's next use.
-  Span span(int64_t tile, const Run& run, int64_t column, int64_t columns, Workspace& workspace) const;
+  // These columns of a tile, valid until the workspace's next span for this stream.
+  Span span(int64_t tile, const Run& run, int64_t column, int64_t columns, Workspace& workspace, int stream = 0) const;
   // Exact values, [column][16], in the workspace. The plan must not round, and the span must fit a float panel.
   const float* decode(const Run& run, const Span& span, Workspace& workspace) const;
 

@@ -85,60 +85,87 @@ Upcoming after(const Plan& plan, const Run& run, int64_t tile, int64_t first_til
   return {plan.matrix.rows + kTileRows * (tile * plan.layout.row_bytes + begin), kTileRows * (end - begin)};
 }
 
-// sums[tile][token][16] += tiles times prepared inputs.
-void add_products(const Plan& plan, int64_t first_tile, int64_t end_tile, const uint8_t* x, int64_t tokens, float* sums,
-                  Workspace& workspace) {
-  for (const Run& run : plan.runs()) {
-    const Decoder& decoder = *run.decoder;
-    const bool direct = tokens == 1 && (plan.rounds_inputs() || !decoder.shape.group);
-    const int64_t step = direct ? run.columns : plan.rounds_inputs() ? kIntegerPanelColumns : kFloatPanelColumns;
-    for (int64_t done = 0; done < run.columns; done += step) {
-      const int64_t column = run.column + done, columns = std::min(step, run.columns - done);
-      const uint8_t* inputs =
-          x + (plan.rounds_inputs() ? run.input_offset + rounded_bytes(done, decoder.shape.group) : 4 * column);
-      for (int64_t tile = first_tile; tile < end_tile; ++tile) {
-        const Span span = plan.span(tile, run, column, columns, workspace);
-        float* tile_sums = sums + (tile - first_tile) * tokens * kTileRows;
-        if (direct) {
-          decoder.gemv(span, inputs, tile_sums);
-        } else if (plan.rounds_inputs()) {
-          decoder.unpack(span, true, workspace.codes);
-          decoder.gemm(workspace.codes, columns, inputs, plan.input_bytes(), tokens, tile_sums,
-                       after(plan, run, tile, first_tile, end_tile, column));
-        } else {
-          plan.isa.float_gemm(plan.decode(run, span, workspace), columns, reinterpret_cast<const float*>(inputs),
-                              plan.input_bytes() / 4, tokens, tile_sums);
-        }
-      }
-    }
-  }
-}
-
-void multiply_task(const Job& job, const uint8_t* inputs, int64_t task, Workspace& workspace) {
-  const Plan& plan = job.plan;
-  const int64_t shares = ceil_div(job.tokens, job.task_tokens);
-  const int64_t first_tile = task / shares * job.task_tiles,
-                tiles = std::min(job.task_tiles, job.matrix.tile_count() - first_tile);
-  const int64_t first_token = task % shares * job.task_tokens,
-                tokens = std::min(job.task_tokens, job.tokens - first_token);
-  float* sums = workspace.sums.get<float>(tiles * tokens * kTileRows);
-  std::fill_n(sums, tiles * tokens * kTileRows, 0.0f);
-  add_products(plan, first_tile, first_tile + tiles, inputs + first_token * plan.input_bytes(), tokens, sums,
-               workspace);
-
+// y = sums[tile][token][16] * unit + bias
+void write_outputs(const Job& job, const float* sums, int64_t first_tile, int64_t tiles, int64_t first_token,
+                   int64_t tokens) {
+  const Kernels& isa = job.plan.isa;
   const int64_t first_row = first_tile * kTileRows,
                 rows = std::min(tiles * kTileRows, job.matrix.row_count - first_row);
-  const float unit = plan.unit();
+  const float unit = job.plan.unit();
   float bias[kMostTaskTiles * kTileRows], outputs[kMostTaskTiles * kTileRows];
   std::fill_n(bias, tiles * kTileRows, 0.0f);
-  if (job.bias.data) plan.isa.to_floats(job.bias.at(0, first_row), job.bias.type, rows, bias);
+  if (job.bias.data) isa.to_floats(job.bias.at(0, first_row), job.bias.type, rows, bias);
   for (int64_t token = 0; token < tokens; ++token) {
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const float* sum = sums + (tile * tokens + token) * kTileRows;
       for (int i = 0; i < kTileRows; ++i) outputs[tile * kTileRows + i] = sum[i] * unit + bias[tile * kTileRows + i];
     }
-    plan.isa.from_floats(outputs, job.y.type, rows, job.y.at(first_token + token, first_row));
+    isa.from_floats(outputs, job.y.type, rows, job.y.at(first_token + token, first_row));
   }
+}
+
+// One token needs no panel, unless integer codes have to become floats.
+bool is_direct(const Job& job) {
+  return job.tokens == 1 && (job.plan.rounds_inputs() || !job.plan.runs()[0].decoder->shape.group);
+}
+
+// The matrix is cut into kStreams parts, and a task takes the same tiles of each.
+void gemv_task(const Job& job, const uint8_t* x, int64_t task, Workspace& workspace) {
+  const Plan& plan = job.plan;
+  const int64_t tiles = job.matrix.tile_count(), part = ceil_div(tiles, kStreams);
+  const int64_t first = task * job.task_tiles, count = std::min(job.task_tiles, part - first);
+  float results[kStreams][kMostTaskTiles * kTileRows];
+  for (int64_t i = 0; i < count; ++i) {
+    float sums[kStreams][kTileRows] = {};
+    for (const Run& run : plan.runs()) {
+      Span spans[kStreams];
+      for (int stream = 0; stream < kStreams; ++stream) {
+        const int64_t tile = std::min(stream * part + first + i, tiles - 1);
+        spans[stream] = plan.span(tile, run, run.column, run.columns, workspace, stream);
+        // The loop's own prefetching runs on into the next tile's header, and so misses the blocks behind that.
+        const uint8_t* next = job.matrix.rows + (tile + 1) * kTileRows * plan.layout.row_bytes + kPrefetchDistance;
+        for (int64_t at = 0; !run.column && at < kTileRows * plan.layout.header_bytes; at += 64)
+          __builtin_prefetch(next + at, 0, 2);
+      }
+      run.decoder->gemv(spans, x + run.input_offset, sums[0]);
+    }
+    for (int stream = 0; stream < kStreams; ++stream)
+      std::copy_n(sums[stream], kTileRows, results[stream] + i * kTileRows);
+  }
+  for (int64_t stream = 0, tile = first; stream < kStreams && tile < tiles; ++stream, tile += part) {
+    write_outputs(job, results[stream], tile, count, 0, 1);
+  }
+}
+
+void gemm_task(const Job& job, const uint8_t* inputs, int64_t task, Workspace& workspace) {
+  const Plan& plan = job.plan;
+  const int64_t shares = ceil_div(job.tokens, job.task_tokens), first_tile = task / shares * job.task_tiles;
+  const int64_t tiles = std::min(job.task_tiles, job.matrix.tile_count() - first_tile);
+  const int64_t first_token = task % shares * job.task_tokens,
+                tokens = std::min(job.task_tokens, job.tokens - first_token);
+  const int64_t step = plan.rounds_inputs() ? kIntegerPanelColumns : kFloatPanelColumns, stride = plan.input_bytes();
+  const uint8_t* x = inputs + first_token * stride;
+  float* sums = workspace.sums.get<float>(tiles * tokens * kTileRows);
+  std::fill_n(sums, tiles * tokens * kTileRows, 0.0f);
+  for (const Run& run : plan.runs()) {
+    const Decoder& decoder = *run.decoder;
+    for (int64_t done = 0; done < run.columns; done += step) {
+      const int64_t column = run.column + done, columns = std::min(step, run.columns - done);
+      for (int64_t tile = first_tile; tile < first_tile + tiles; ++tile) {
+        const Span span = plan.span(tile, run, column, columns, workspace);
+        float* tile_sums = sums + (tile - first_tile) * tokens * kTileRows;
+        if (plan.rounds_inputs()) {
+          decoder.unpack(span, true, workspace.codes);
+          decoder.gemm(workspace.codes, columns, x + run.input_offset + rounded_bytes(done, decoder.shape.group),
+                       stride, tokens, tile_sums, after(plan, run, tile, first_tile, first_tile + tiles, column));
+        } else {
+          const float* floats = reinterpret_cast<const float*>(x) + column;
+          plan.isa.float_gemm(plan.decode(run, span, workspace), columns, floats, stride / 4, tokens, tile_sums);
+        }
+      }
+    }
+  }
+  write_outputs(job, sums, first_tile, tiles, first_token, tokens);
 }
 
 bool same_inputs(const Job& a, const Job& b) {
@@ -159,11 +186,13 @@ void multiply_pass(std::span<Job> jobs) {
     job.input_offset = twin ? twin->input_offset : input_bytes;
     preparations.add(twin ? 0 : job.tokens);
     if (!twin) input_bytes += job.tokens * job.plan.input_bytes(), input_values += job.tokens * job.plan.layout.columns;
-    // One token: tasks of about 32 KB, small enough to even out the threads' ends.
-    job.task_tiles =
-        job.tokens > 1 ? tiles_for_balance : std::clamp<int64_t>(2048 / job.plan.layout.row_bytes, 1, kMostTaskTiles);
-    job.task_tokens = share_of(job.tokens, 1);
-    products.add(ceil_div(job.matrix.tile_count(), job.task_tiles) * ceil_div(job.tokens, job.task_tokens));
+    if (is_direct(job)) {  // tasks of about 32 KB, small enough to even out the threads' ends
+      job.task_tiles = std::clamp<int64_t>(2048 / kStreams / job.plan.layout.row_bytes, 1, kMostTaskTiles);
+      products.add(ceil_div(job.matrix.tile_count(), kStreams * job.task_tiles));
+    } else {
+      job.task_tiles = tiles_for_balance, job.task_tokens = share_of(job.tokens, 1);
+      products.add(ceil_div(job.matrix.tile_count(), job.task_tiles) * ceil_div(job.tokens, job.task_tokens));
+    }
   }
   uint8_t* inputs = pass_memory(input_bytes);
   const auto prepare = [&](const Job& job, int64_t token, Workspace& workspace) {
@@ -172,7 +201,7 @@ void multiply_pass(std::span<Job> jobs) {
   };
   preparations.run(jobs, prepare, input_values > kParallelValues);
   products.run(jobs, [&](const Job& job, int64_t task, Workspace& workspace) {
-    multiply_task(job, inputs + job.input_offset, task, workspace);
+    (is_direct(job) ? gemv_task : gemm_task)(job, inputs + job.input_offset, task, workspace);
   });
 }
 

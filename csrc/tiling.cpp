@@ -4,10 +4,6 @@
 
 #include "threads.h"
 
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
 namespace packweight {
 namespace {
 
@@ -29,15 +25,6 @@ void copy_odd_field(uint8_t* to, const uint8_t* from, int width) {
 }
 
 }  // namespace
-
-void prefer_huge_pages([[maybe_unused]] uint8_t* bytes, [[maybe_unused]] int64_t count) {
-#if defined(MADV_HUGEPAGE)
-  constexpr int64_t kHugePage = 2 << 20;
-  const int64_t address = reinterpret_cast<intptr_t>(bytes), first = round_up(address, kHugePage);
-  const int64_t length = (address + count - first) / kHugePage * kHugePage;
-  if (length > 0) madvise(bytes + (first - address), length, MADV_HUGEPAGE);
-#endif
-}
 
 void transpose_words(const void* from, int64_t from_stride, void* to, int64_t to_stride, int64_t rows,
                      int64_t columns) {
@@ -95,7 +82,6 @@ void copy_row(const Matrix& matrix, int64_t row, uint8_t* result) {
 void rearrange(const Matrix& stack, int64_t experts, uint8_t* result) {
   const Layout& layout = *stack.layout;
   const int64_t tiles = stack.tile_count(), stride = layout.row_bytes;
-  if (!layout.tiled) prefer_huge_pages(result, experts * stack.row_count * stride);
   parallel_for(experts * tiles, [&](int64_t index) {
     const Matrix matrix = stack.expert(index / tiles);
     const int64_t first = index % tiles * kTileRows, count = std::min<int64_t>(kTileRows, matrix.row_count - first);

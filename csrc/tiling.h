@@ -14,9 +14,6 @@ void interleave(const Layout& layout, const uint8_t* rows, int row_count, int64_
 // One row, as plain bytes.
 void copy_row(const Matrix& matrix, int64_t row, uint8_t* result);
 
-// Generation streams every weight once a token, and with small pages much of that time goes to page-table walks.
-void prefer_huge_pages(uint8_t* bytes, int64_t count);
-
 // A stack of matrices into the arrangement that it does not have.
 void rearrange(const Matrix& stack, int64_t experts, uint8_t* result);
 

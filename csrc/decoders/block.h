@@ -1,9 +1,9 @@
 // What decoders are written with. A lane is a row, so a decoder reads like scalar code for one block, with the offsets
 // of the format's own specification.
 //
-// An integer decoder has codes(block, v), the four codes from value v on, one to a byte, and scale(block, v), with
-// offset(block, v) if the format has one. A float decoder has value(block, v). The loops unroll over v, so all that
-// depends on it is constant, and the compiler shares what neighbouring calls have in common.
+// An integer decoder has codes(block, v), the four codes from value v on, one to a byte (or eight(block, v)), and
+// scale(block, v), with offset(block, v) if the format has one. A float decoder has value(block, v). The loops unroll
+// over v, so all that depends on it is constant, and the compiler shares what neighbouring calls have in common.
 #pragma once
 
 #include "kernels.h"
@@ -19,12 +19,9 @@ struct Block {
   int64_t column;
   const Span& span;
 
-  // The same block, but the compiler cannot tell. It then reads a word again where it would have spilled it.
-  PW_INLINE Block afresh() const {
-    Block same = *this;
-    asm volatile("" : "+r"(same.bytes));
-    return same;
-  }
+  PW_INLINE Block slice(int index) const { return {bytes, first_lane + index * kLanes, column, span}; }
+
+  PW_INLINE Block afresh() const { return {anew(bytes), first_lane, column, span}; }
 
   PW_INLINE U32 word(int offset) const { return load<U32>(bytes + kTileRows * offset + 4 * first_lane); }
   // The word that holds byte `index` of the array at `offset`, shifted so that this byte is lowest.
@@ -62,14 +59,32 @@ constexpr int same_byte(int i) {
   return i / 4 * 4 + Byte;
 }
 
-// Bits `first` to `first + 3` of each word, as bytes of all ones or all zeros.
-PW_INLINE U32 spread_bits(U32 words, int first) {
-  const U8 bytes = U8(words), mask = U8(splat(0x08040201u << first % 8));
+// Bits `first` to `first + 3` of each word, one to a byte, each at its old place within a byte.
+PW_INLINE U8 pick_bits(U32 words, int first) {
+  const U8 bytes = U8(words);
   const U8 repeated = first < 8    ? permute<same_byte<0>>(bytes, bytes)
                       : first < 16 ? permute<same_byte<1>>(bytes, bytes)
                       : first < 24 ? permute<same_byte<2>>(bytes, bytes)
                                    : permute<same_byte<3>>(bytes, bytes);
-  return U32((repeated & mask) == mask);
+  return repeated & U8(splat(0x08040201u << first % 8));
+}
+
+// The same bits as bytes of all ones or all zeros.
+PW_INLINE U32 spread_bits(U32 words, int first) {
+  return U32(pick_bits(words, first) == U8(splat(0x08040201u << first % 8)));
+}
+
+struct Eight {
+  U32 low, high;
+};
+
+template <class D>
+PW_INLINE Eight eight_codes(const Block& block, int v) {
+  if constexpr (requires { D::eight(block, v); }) {
+    return D::eight(block, v);
+  } else {
+    return {D::codes(block, v), D::codes(block, v + 4)};
+  }
 }
 
 PW_INLINE U32 negate_where(U32 mask, U32 bytes) { return U32(U8(bytes ^ mask) - U8(mask)); }
@@ -89,6 +104,9 @@ constexpr int zero_for(int reach) { return !kUnsignedCodes || (kSums16 && reach 
 
 template <int Values, int Size, int Group, int Reach, bool Paired = false>
 using SignedCodes = IntegerCodes<Values, Size, Group, zero_for(Reach), Reach, false, Paired>;
+
+// Marks a decoder that the loops should give one slice at a time.
+struct NeedsAllRegisters {};
 
 struct ByteTable {
   uint8_t entries[16];

@@ -50,7 +50,9 @@ PW_INLINE U32 long_lookup(const uint8_t* table, U32 indices) {
 
 // The table holds all first values, then all second ones.
 template <int Bits, int Entries = 1 << 2 * Bits>
-struct Pair : SignedCodes<64, 8 * Bits, 32, Bits == 2 ? kSmallTableReach : kLargeTableReach, true>, HeaderScales {
+struct Pair : SignedCodes<64, 8 * Bits, 32, Bits == 2 ? kSmallTableReach : kLargeTableReach, true>,
+              HeaderScales,
+              NeedsAllRegisters {
   static PW_INLINE U32 codes(const Block& b, int v) {
     const U32 indices = planar_codes<2 * Bits>(b, v / 8 * 4);
     const uint8_t* table = b.span.table + v / 4 % 2 * Entries;
@@ -64,7 +66,7 @@ struct Pair : SignedCodes<64, 8 * Bits, 32, Bits == 2 ? kSmallTableReach : kLarg
 };
 
 // A 256-entry grid in which bits 6 and 7 negate the first and second value. Its table holds one quadrant's sizes.
-struct MirroredPair : SignedCodes<64, 32, 32, kLargeTableReach, true>, HeaderScales {
+struct MirroredPair : SignedCodes<64, 32, 32, kLargeTableReach, true>, HeaderScales, NeedsAllRegisters {
   static PW_INLINE U32 codes(const Block& b, int v) {
     const U8 indices = U8(b.word(v / 8 * 4));
     const bool second = v / 4 % 2;

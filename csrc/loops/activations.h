@@ -76,8 +76,6 @@ PW_INLINE U32 low_bytes(const U32* words) {
   return U32(permute<even_place>(low, high));
 }
 
-constexpr int evens_then_odds(int i) { return i / 8 * 8 + i % 4 * 2 + i / 4 % 2; }
-
 // A 16-bit sum takes bytes 0 and 1, or 2 and 3, of each word. This brings the lanes of each sum together.
 template <bool Paired>
 constexpr int lanes_by_sum(int i) {

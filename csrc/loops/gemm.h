@@ -58,7 +58,7 @@ PW_INLINE void float_batch(const F32* panel, int64_t depth, const float* x, int6
                            F32* sums) {
   constexpr int kChains = Tokens * kSlices > 4 ? 1 : 4 / Tokens;  // few tokens alone cannot hide the latency of an FMA
   F32 totals[kChains][Tokens][kSlices] = {};
-  const auto step = [&](int64_t k, int chain) __attribute__((always_inline)) {
+  const auto step = [&](int64_t k, int chain) PW_INLINE_LAMBDA {
     PW_UNROLL for (int t = 0; t < Tokens; ++t) {
       const F32 value = splat(x[t * token_stride + k * depth_stride]);
       PW_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
@@ -78,7 +78,7 @@ PW_INLINE void float_batch(const F32* panel, int64_t depth, const float* x, int6
 
 PW_INLINE void strided_gemm(const float* panel, int64_t depth, const float* x, int64_t token_stride,
                             int64_t depth_stride, int64_t tokens, float* sums) {
-  in_batches<kFloatTokens>(0, tokens, [&](auto count, int64_t first) __attribute__((always_inline)) {
+  in_batches<kFloatTokens>(0, tokens, [&](auto count, int64_t first) PW_INLINE_LAMBDA {
     float_batch<count>(reinterpret_cast<const F32*>(panel), depth, x + first * token_stride, token_stride, depth_stride,
                        reinterpret_cast<F32*>(sums) + first * kSlices);
   });

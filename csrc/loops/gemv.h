@@ -1,4 +1,4 @@
-// One token times a tile, straight from the packed bytes. It should run as fast as memory delivers them.
+// One token times tiles, straight from the packed bytes. It should run as fast as memory delivers them.
 #pragma once
 
 #include "decoders/block.h"
@@ -39,70 +39,99 @@ PW_INLINE F32 centred_offset(const Block& block, int v, F32 scale) {
   return D::kZero ? fma(scale, splat(float(D::kZero)), D::offset(block, v)) : D::offset(block, v);
 }
 
-// Hardware prefetchers stop at page boundaries and keep too few lines in flight for one core to draw its share of
-// the bandwidth. This asks for one of `Parts` parts of the block that lies this far ahead.
-constexpr int kPrefetchDistance = 2048;
-
+// Asks for one of `Parts` parts of the next block. A decoder reads its block in any order, so all of it must arrive.
 template <class D, int Parts>
 PW_INLINE void prefetch_part(const uint8_t* block, int part) {
-  constexpr int kLines = ceil_div(kTileRows * D::kBytes, 64 * Parts);
-  PW_UNROLL for (int line = 0; line < kLines; ++line) {
-    __builtin_prefetch(block + kPrefetchDistance + part * (kTileRows * D::kBytes / Parts) + 64 * line);
-  }
+  constexpr int kSize = kTileRows * D::kBytes;
+  const uint8_t* start = block + kSize + kPrefetchDistance + part * (kSize / Parts);
+  constexpr int kLines = ceil_div(kSize / Parts, 64);
+  PW_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(start + 64 * line);
 }
 
-template <class D>
-void integer_gemv(const Span& span, const void* activations, float* sums) {
-  constexpr int kGroup = D::kShape.group, kGroups = D::kValues / kGroup;
-  const auto* x = static_cast<const RoundedGroup<kGroup>*>(activations);
-  const uint8_t* bytes = span.blocks;
-  F32 totals[kSlices] = {};
-  for (int64_t done = 0; done < span.columns; done += D::kValues, bytes += kTileRows * D::kBytes, x += kGroups) {
-    for (int slice = 0; slice < kSlices; ++slice) {
-      const Block block{bytes, slice * kLanes, span.column + done, span};
-      F32 block_total = totals[slice];
-      PW_UNROLL for (int group = 0; group < kGroups; ++group) {
-        prefetch_part<D, kSlices * kGroups>(bytes, slice * kGroups + group);
-        const int v = group * kGroup;
-        const GroupFacts& facts = x[group].facts;
-        GroupSum<fills_bytes(D::kShape)> sum;
-        sum.start(facts, D::kZero);
-        const Block codes = kGroups > 2 ? block.afresh() : block;
-        PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) sum.add(D::codes(codes, v + 4 * i), splat(x[group].codes[i]));
-        const F32 scale = D::scale(block, v);
-        block_total = fma(sum.value(), scale * facts.scale, block_total);
-        if constexpr (D::kShape.offset)
-          block_total = fma(centred_offset<D>(block, v, scale), splat(facts.sum), block_total);
-      }
-      totals[slice] = block_total;
-    }
-  }
-  for (int slice = 0; slice < kSlices; ++slice)
-    store(sums + slice * kLanes, load<F32>(sums + slice * kLanes) + totals[slice]);
-}
-
-template <class D>
-void float_gemv(const Span& span, const void* activations, float* sums) {
-  constexpr int kChains = 4;  // enough independent sums to hide the latency of an FMA
-  const auto* x = static_cast<const float*>(activations);
-  const uint8_t* bytes = span.blocks;
-  F32 totals[kSlices][kChains] = {};
-  for (int64_t done = 0; done < span.columns; done += D::kValues, bytes += kTileRows * D::kBytes) {
-    PW_UNROLL for (int v = 0; v < D::kValues; v += kChains) {
-      prefetch_part<D, D::kValues / kChains>(bytes, v / kChains);
-      PW_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
-        const Block block{bytes, slice * kLanes, span.column + done, span};
-        PW_UNROLL for (int i = 0; i < kChains; ++i) {
-          totals[slice][i] = fma(D::value(block, v + i), splat(x[done + v + i]), totals[slice][i]);
+// Calls add(block, done, totals, prefetch) for the blocks of each stream in turn. Whichever stream's turn it is,
+// prefetch(part) keeps all of them flowing.
+template <class D, int Parts>
+PW_INLINE void for_each_block(const Span* spans, float* sums, auto add) {
+  F32 totals[kStreams][kSlices];
+  std::memcpy(totals, sums, sizeof totals);
+  int64_t offset = 0;
+  for (int64_t done = 0; done < spans->columns; done += D::kValues, offset += kTileRows * D::kBytes) {
+    for (int stream = 0; stream < rolled(kStreams); ++stream) {
+      const auto prefetch = [&](int part) PW_INLINE_LAMBDA {
+        PW_UNROLL for (int each = 0; each < kStreams; ++each) {
+          prefetch_part<D, kStreams * Parts>(spans[each].blocks + offset, stream * Parts + part);
         }
-      }
+      };
+      const Span& span = spans[stream];
+      add(Block{span.blocks + offset, 0, span.column + done, span}, done, totals[stream], prefetch);
     }
   }
-  for (int slice = 0; slice < kSlices; ++slice) {
-    F32 sum = load<F32>(sums + slice * kLanes);
-    for (F32 chain : totals[slice]) sum += chain;
-    store(sums + slice * kLanes, sum);
+  std::memcpy(sums, totals, sizeof totals);
+}
+
+// Two slices of a tile go together and share each broadcast of activations, unless one alone fills the registers.
+template <class D>
+constexpr int kJointSlices = kSlices == 1 || __is_base_of(NeedsAllRegisters, D) ? 1 : 2;
+
+template <class D, int Group>
+PW_INLINE void add_group(const Block& block, int v, const RoundedGroup<Group>& x, F32* totals) {
+  const Block codes = D::kValues > 64 ? block.afresh() : block;
+  GroupSum<fills_bytes(D::kShape)> sums[kJointSlices<D>];
+  PW_UNROLL for (auto& sum : sums) sum.start(x.facts, D::kZero);
+  PW_UNROLL for (int step = 0; step < Group / 8; ++step) {
+    // Where a word's high nibbles are 16 values on, taking them next frees its register.
+    const int i = D::kValues == 32 && Group == 32 ? step / 2 + step % 2 * 2 : step;
+    const U32 low = splat(x.codes[2 * i]), high = splat(x.codes[2 * i + 1]);
+    PW_UNROLL for (int slice = 0; slice < kJointSlices<D>; ++slice) {
+      const Eight eight = eight_codes<D>(codes.slice(slice), v + 8 * i);
+      sums[slice].add(eight.low, low);
+      sums[slice].add(eight.high, high);
+    }
   }
+  PW_UNROLL for (int slice = 0; slice < kJointSlices<D>; ++slice) {
+    const F32 scale = D::scale(block.slice(slice), v);
+    totals[slice] = fma(sums[slice].value(), scale * x.facts.scale, totals[slice]);
+    if constexpr (D::kShape.offset) {
+      totals[slice] = fma(centred_offset<D>(block.slice(slice), v, scale), splat(x.facts.sum), totals[slice]);
+    }
+  }
+}
+
+template <class D>
+void integer_gemv(const Span* spans, const void* activations, float* sums) {
+  constexpr int kGroup = D::kShape.group, kGroups = D::kValues / kGroup, kTurns = kSlices / kJointSlices<D>;
+  const auto* x = static_cast<const RoundedGroup<kGroup>*>(activations);
+  for_each_block<D, kTurns * kGroups>(spans, sums,
+                                      [&](const Block& block, uint64_t done, F32* own, auto prefetch) PW_INLINE_LAMBDA {
+                                        for (int turn = 0; turn < rolled(kTurns); ++turn) {
+                                          const int slice = turn * kJointSlices<D>;
+                                          const auto* groups = anew(x + done / kGroup);
+                                          F32 joint[kJointSlices<D>];
+                                          PW_UNROLL for (int i = 0; i < kJointSlices<D>; ++i) joint[i] = own[slice + i];
+                                          PW_UNROLL for (int group = 0; group < kGroups; ++group) {
+                                            prefetch(turn * kGroups + group);
+                                            add_group<D>(block.slice(slice), group * kGroup, groups[group], joint);
+                                          }
+                                          PW_UNROLL for (int i = 0; i < kJointSlices<D>; ++i) own[slice + i] = joint[i];
+                                        }
+                                      });
+}
+
+template <class D>
+void float_gemv(const Span* spans, const void* activations, float* sums) {
+  const auto* x = static_cast<const float*>(activations);
+  for_each_block<D, kSlices>(
+      spans, sums, [&](const Block& block, int64_t done, F32* own, auto prefetch) PW_INLINE_LAMBDA {
+        for (int slice = 0; slice < rolled(kSlices); ++slice) {
+          F32 chains[4] = {own[slice]};  // enough independent sums to hide the latency of an FMA
+          const float* inputs = anew(x + done);
+          prefetch(slice);
+          PW_UNROLL for (int v = 0; v < D::kValues; ++v) {
+            chains[v % 4] = fma(D::value(block.slice(slice), v), splat(inputs[v]), chains[v % 4]);
+          }
+          own[slice] = (chains[0] + chains[1]) + (chains[2] + chains[3]);
+        }
+      });
 }
 
 }  // namespace

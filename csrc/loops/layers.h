@@ -52,6 +52,8 @@ PW_INLINE F32 logits(const Attention& a, F32 products) {
   return a.softcap ? times_sigmoid(splat(2 * a.softcap), scaled * (2 / a.softcap)) - a.softcap : scaled;
 }
 
+constexpr int kCacheAhead = 768;  // float16 values
+
 // A query that sees nothing, as padding does, gets zeros.
 constexpr float kLowestPeak = -1e30f, kLeastTotal = 1e-30f;
 
@@ -61,7 +63,7 @@ void attend_one(const Attention& a, int query, float* scores) {
   const int64_t first = a.first[query], count = a.last[query] - first;
   const uint16_t *keys = a.keys + first * size, *values = a.values + first * size;
   const auto prefetch_row = [&](const uint16_t* row) {
-    for (int d = 0; d < size; d += 32) __builtin_prefetch(row + d + kPrefetchDistance / 2);
+    for (int d = 0; d < size; d += 32) __builtin_prefetch(row + d + kCacheAhead);
   };
   for (int64_t start = 0; start < count; start += kLanes) {
     F32 products[kLanes] = {};
@@ -91,7 +93,7 @@ void attend_one(const Attention& a, int query, float* scores) {
     F32 sums[kVectors] = {};
     for (int64_t i = 0; i < count; ++i) {
       const uint16_t* row = values + i * size + first_vector * kLanes;
-      PW_UNROLL for (int d = 0; d < kVectors * kLanes; d += 32) __builtin_prefetch(row + d + kPrefetchDistance / 2);
+      PW_UNROLL for (int d = 0; d < kVectors * kLanes; d += 32) __builtin_prefetch(row + d + kCacheAhead);
       PW_UNROLL for (int j = 0; j < kVectors; ++j) sums[j] =
           fma(widen(load<Halves>(row + j * kLanes)), splat(scores[i]), sums[j]);
     }

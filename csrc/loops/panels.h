@@ -19,19 +19,20 @@ void unpack_integers(const Span& given, bool for_gemm, void* result) {
   PanelGroup<kGroup>* __restrict panel = static_cast<PanelGroup<kGroup>*>(result);
   const uint8_t* bytes = span.blocks;
   for (int64_t done = 0; done < span.columns; done += D::kValues, bytes += kTileRows * D::kBytes, panel += kGroups) {
-    _Pragma("GCC unroll 1") for (int slice = 0; slice < kSlices; ++slice) {
+    for (int slice = 0; slice < rolled(kSlices); ++slice) {
       const Block block{bytes, slice * kLanes, span.column + done, span};
       PW_UNROLL for (int group = 0; group < kGroups; ++group) {
         const int v = group * kGroup;
         const Block source = kGroups > 2 ? block.afresh() : block;
-        U32 codes[kGroup / 4];  // all loads come before the stores, which might alias them
-        PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) codes[i] = D::codes(source, v + 4 * i);
+        Eight codes[kGroup / 8];  // all loads come before the stores, which might alias them
+        PW_UNROLL for (int i = 0; i < kGroup / 8; ++i) codes[i] = eight_codes<D>(source, v + 8 * i);
         const F32 scale = D::scale(block, v);
         if constexpr (D::kShape.offset) {
           panel[group].offset[slice] = for_gemm ? centred_offset<D>(block, v, scale) : D::offset(block, v);
         }
         panel[group].scale[slice] = scale;
-        PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) panel[group].codes[i][slice] = codes[i];
+        PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) panel[group].codes[i][slice] =
+            i % 2 ? codes[i / 2].high : codes[i / 2].low;
       }
     }
   }
@@ -43,7 +44,7 @@ void unpack_floats(const Span& source, bool, void* result) {
   F32* __restrict panel = static_cast<F32*>(result);
   const uint8_t* bytes = span.blocks;
   for (int64_t done = 0; done < span.columns; done += D::kValues, bytes += kTileRows * D::kBytes) {
-    _Pragma("GCC unroll 1") for (int slice = 0; slice < kSlices; ++slice) {
+    for (int slice = 0; slice < rolled(kSlices); ++slice) {
       const Block block{bytes, slice * kLanes, span.column + done, span};
       prefetch_part<D, kSlices>(bytes, slice);
       PW_UNROLL for (int v = 0; v < D::kValues; ++v) panel[(done + v) * kSlices + slice] = D::value(block, v);

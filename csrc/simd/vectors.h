@@ -7,6 +7,7 @@
 #include <utility>
 
 #define PW_INLINE inline __attribute__((always_inline))
+#define PW_INLINE_LAMBDA __attribute__((always_inline))
 #define PW_UNROLL _Pragma("GCC unroll 64")
 
 // Everything that is compiled for one instruction set has internal linkage, so that the linker cannot hand an
@@ -17,6 +18,7 @@ namespace {
 using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
+using U64 = uint64_t __attribute__((vector_size(4 * kLanes)));
 using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
 using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
 using I8 = int8_t __attribute__((vector_size(4 * kLanes)));
@@ -34,6 +36,20 @@ PW_INLINE V load(const void* address) {
 template <class V>
 PW_INLINE void store(void* address, V value) {
   std::memcpy(address, &value, sizeof value);
+}
+
+// A loop that runs to this bound stays a loop. Unrolled, a large decoder would not fit the cache of decoded
+// instructions.
+PW_INLINE int rolled(int bound) {
+  if (bound > 1) asm("" : "+r"(bound));
+  return bound;
+}
+
+// The same address, but the compiler cannot tell. It then reads a value again where it would have kept and spilled it.
+template <class T>
+PW_INLINE T* anew(T* address) {
+  asm volatile("" : "+r"(address));
+  return address;
 }
 
 PW_INLINE F32 splat(float value) { return value - F32{}; }
@@ -101,8 +117,19 @@ PW_INLINE float reduce(F32 values, Combine combine) {
   return values[0];
 }
 
-PW_INLINE Halves low_halves(U32 words) { return permute<even_place, kLanes>(U16(words), U16(words)); }
-PW_INLINE Halves high_halves(U32 words) { return permute<odd_place, kLanes>(U16(words), U16(words)); }
+constexpr int evens_then_odds(int i) { return i / 8 * 8 + i % 4 * 2 + i / 4 % 2; }
+constexpr int even_quads_first(int i) { return i % (kLanes / 4) * 2 + i / (kLanes / 4); }
+constexpr int first_half(int i) { return i; }
+constexpr int second_half(int i) { return kLanes + i; }
+
+// The words' low halves, then their high halves. In these two steps, it is two instructions.
+PW_INLINE U16 sorted_halves(U32 words) {
+  const U64 quads = U64(permute<evens_then_odds>(U16(words), U16(words)));
+  return U16(permute<even_quads_first>(quads, quads));
+}
+
+PW_INLINE Halves low_halves(U32 words) { return permute<first_half, kLanes>(sorted_halves(words), U16{}); }
+PW_INLINE Halves high_halves(U32 words) { return permute<second_half, kLanes>(sorted_halves(words), U16{}); }
 
 // The bfloat16 nearest to each value, in the high half of its word.
 PW_INLINE U32 round_to_bfloat(F32 values) {

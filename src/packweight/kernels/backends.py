@@ -7,6 +7,8 @@ import os
 import warnings
 from types import ModuleType
 
+import torch
+
 from packweight.errors import PackweightError
 
 VARIABLE = "PACKWEIGHT_KERNELS"
@@ -28,10 +30,19 @@ def backend_for(device_type: str) -> ModuleType:
         name = forced
     elif device_type == "cpu":
         name = "cpu"
-    elif device_type == "cuda" and importlib.util.find_spec("triton"):
-        name = "triton"
-    else:
-        remedy = "install Triton for fused kernels" if device_type == "cuda" else "it has no fused kernels"
-        warnings.warn(f"packweight uses its slow reference kernels on {device_type}: {remedy}", stacklevel=2)
+    elif obstacle := _triton_obstacle(device_type):
+        warnings.warn(f"packweight uses its slow reference kernels on {device_type}: {obstacle}", stacklevel=2)
         name = "reference"
+    else:
+        name = "triton"
     return importlib.import_module(f"packweight.kernels.{name}")
+
+
+def _triton_obstacle(device_type: str) -> str | None:
+    if device_type != "cuda":
+        return "it has no fused kernels"
+    if not importlib.util.find_spec("triton"):
+        return "`pip install triton` for fused kernels"
+    devices = range(0 if torch.version.hip else torch.cuda.device_count())
+    too_old = any(torch.cuda.get_device_capability(device) < (8, 0) for device in devices)
+    return "fused kernels need every visible GPU to have compute capability 8.0 or later" if too_old else None

@@ -15,6 +15,7 @@ from packweight.formats.gguf.grids import grid
 from packweight.formats.layout import parse_layout
 from packweight.formats.matrix import PackedMatrix
 from packweight.kernels.backends import CPU_PATHS, VARIABLE, forced_path
+from packweight.kernels.memory import weight_memory
 from packweight.kernels.precision import is_exact
 from packweight.native import native_module
 
@@ -54,7 +55,7 @@ def _experts(matrix: PackedMatrix) -> int:
 
 
 def arrange(matrix: PackedMatrix, tiled: bool) -> PackedMatrix:
-    rows = torch.empty_like(matrix.rows)
+    rows = weight_memory(matrix.rows.shape) if tiled else torch.empty_like(matrix.rows)
     native.rearrange(handle(matrix), _experts(matrix), rows.data_ptr())
     return PackedMatrix(replace(matrix.layout, tiled=tiled), rows, matrix.shared)
 
@@ -94,9 +95,7 @@ def grouped_linear(x: Tensor, matrix: PackedMatrix, m_sizes: Tensor, transposed:
 
 def read_bandwidth() -> float:
     """Bytes a second that torch's threads read from memory that no cache holds."""
-    memory = torch.empty(1 << 30, dtype=torch.uint8)
-    native.prefer_huge_pages(memory.data_ptr(), memory.nbytes)
-    memory.fill_(1)
+    memory = weight_memory([1 << 30]).fill_(1)
     return _best_rate(lambda: native.read_memory(memory.data_ptr(), memory.nbytes))
 
 

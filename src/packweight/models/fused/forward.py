@@ -112,7 +112,7 @@ class FusedForward:
         if watch is None or weights is None:
             watch, stack = self._described = self._describe(decoder)
             weights = watch.unchanged((decoder.layers, decoder.norm))
-        obstacle = stack if isinstance(stack, str) else "a module has a hook" if watch.has_hooks() else None
+        obstacle = stack if isinstance(stack, str) else "a module has a hook" if watch.has_hooks else None
         return obstacle, stack, weights
 
     def _describe(self, decoder: Any) -> tuple[Watch, Any]:
