@@ -39,6 +39,27 @@ def test_it_equals_solving_for_the_remaining_columns_at_every_step(width):
     assert torch.equal(got, expected.float())
 
 
+@pytest.mark.parametrize("by_size", [False, True])
+def test_spans_act_as_the_whole_matrix_with_zeros_between_them(by_size):
+    x = torch.randn(900, 300) @ torch.randn(300, 300) * torch.rand(300)
+    spans = [part.T @ part for part in x.split(128, dim=1)]
+    weight, seen = torch.randn(3, 300), []
+
+    def shrink(columns, values):
+        seen.append(values.clone())
+        return values / 2
+
+    feedback = Moments(spans).feedback(by_size=by_size)
+    feedback.round(weight, range(0, 300, 50), lambda *_: shrink)
+    whole = torch.block_diag(*spans)[feedback.order][:, feedback.order].double()
+    hessian = whole + DAMPING * whole.diagonal().mean() * torch.eye(300)
+    seen = torch.cat(seen, dim=1).double()
+    for stop in (1, 149, 150, 299):
+        pull = (weight - seen / 2)[:, :stop] @ hessian[:stop, stop:]
+        expected = weight[:, stop] + torch.linalg.solve(hessian[stop:, stop:], pull.T)[0]
+        torch.testing.assert_close(seen[:, stop], expected, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("moments", [torch.zeros(8, 8), torch.eye(8) * 1e-20], ids=["silent", "faint"])
 def test_unrelated_inputs_leave_plain_rounding(moments):
     weight = torch.randn(3, 8) * 3
@@ -54,5 +75,5 @@ def test_inputs_and_their_moments_are_interchangeable():
     x = torch.randn(2, 9, 4)
     flat = x.flatten(0, 1)
     per_expert = expert_moments([x, Moments(flat.T @ flat), None], (3, 5, 4))
-    torch.testing.assert_close(per_expert(0), per_expert(1))
+    torch.testing.assert_close(per_expert(0).matrix, per_expert(1).matrix)
     assert per_expert(2) is None

@@ -4,17 +4,26 @@ Columns are rounded from left to right. Each one's error is passed on to the col
 best preserves the layer's output on its calibration inputs. A format only supplies the rounding.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from packweight.errors import PackweightError
+from packweight.formats.basis import rotate
 
 DAMPING = 0.02
 _DAMPING_TRIES = 4
 _BATCH_ROWS = 4096
+_PANEL_COLUMNS = 128
+# Each column takes a few calls however long it is, so many rows are rounded at once.
+_FEEDBACK_ROWS = 8192
 
 # Given some columns and their values [out, n], records their codes and returns what those decode to.
 Round = Callable[[slice, Tensor], Tensor]
@@ -26,15 +35,43 @@ StartGroup = Callable[[slice, Tensor], Round]
 class Moments:
     """X^T X of a layer's inputs X, at any scale. Whoever gathers it batch by batch need not keep the inputs."""
 
-    matrix: Tensor
+    # The whole matrix, or the squares along its diagonal: errors then stay within each span of inputs.
+    matrix: Tensor | Sequence[Tensor]
+    # The diagonal grows by this share, since few samples show correlations that are not there.
+    shrinkage: float = 0.0
+    # Layers that share an input share its factorisation too.
+    _feedbacks: dict[tuple[int, bool], "Feedback"] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def spans(self) -> list[Tensor]:
+        return [self.matrix] if isinstance(self.matrix, Tensor) else list(self.matrix)
+
+    def diagonal(self) -> Tensor:
+        return torch.cat([span.detach().diagonal() for span in self.spans]).float().cpu()
+
+    def feedback(self, rotation: int = 0, by_size: bool = False) -> "Feedback":
+        """For a format that pads and rotates its inputs, or that stores the largest first."""
+        if (rotation, by_size) not in self._feedbacks:
+            spans = [span.detach().to("cpu", torch.float32, copy=True) for span in self.spans]
+            for span in spans:
+                span.diagonal().mul_(1 + self.shrinkage)
+            if rotation:
+                if any(len(span) % rotation for span in spans[:-1]):
+                    spans = [torch.block_diag(*spans)]
+                spans = [F.pad(span, (0, -len(span) % rotation) * 2) for span in spans]
+                with torch.autocast("cpu", enabled=False):
+                    spans = [rotate(rotate(span, rotation).T, rotation) for span in spans]
+            order = self.diagonal().argsort(descending=True, stable=True) if by_size else None
+            self._feedbacks[rotation, by_size] = Feedback(spans, order)
+        return self._feedbacks[rotation, by_size]
 
 
 # One for the layer, or one for each expert.
 Calibration = Tensor | Moments | Sequence[Tensor | Moments | None] | None
 
 
-def expert_moments(calibration: Calibration, shape: Sequence[int]) -> Callable[[int], Tensor | None]:
-    """Checks a `calibration=` option against a weight's shape. The result gives each expert's float32 X^T X."""
+def expert_moments(calibration: Calibration, shape: Sequence[int]) -> Callable[[int], Moments | None]:
+    """Checks a `calibration=` option against a weight's shape. The result gives each expert's moments."""
     experts, columns = (shape[0] if len(shape) == 3 else 1), shape[-1]
     if not isinstance(calibration, list | tuple):
         common = _moments(calibration, columns)
@@ -47,69 +84,136 @@ def expert_moments(calibration: Calibration, shape: Sequence[int]) -> Callable[[
     return lambda expert: _moments(calibration[expert], columns)
 
 
-def _moments(source: object, columns: int) -> Tensor | None:
+def row_runs(calibration: Calibration, shape: Sequence[int], plain_rows: int) -> Iterator[tuple[slice, Moments | None]]:
+    """The rows of all experts in runs to be rounded together: `plain_rows` of one expert where there are no moments."""
+    moments_of, rows = expert_moments(calibration, shape), math.prod(shape[:-1])
+    alike = shape[-2] if calibration is None or isinstance(calibration, list | tuple) else rows
+    for first in range(0, rows, max(alike, 1)):
+        moments = moments_of(first // shape[-2])
+        step = plain_rows if moments is None else _FEEDBACK_ROWS
+        for start in range(first, first + alike, step):
+            yield slice(start, min(start + step, first + alike)), moments
+
+
+def _moments(source: object, columns: int) -> Moments | None:
     if source is None:
         return None
-    if isinstance(source, Moments) and source.matrix.shape == (columns, columns):
-        matrix = source.matrix.detach().float().cpu()
+    if isinstance(source, Moments) and _covers(source.spans, columns):
+        moments = source
     elif isinstance(source, Tensor) and source.shape[-1:] == (columns,) and source.numel():
         matrix = torch.zeros(columns, columns, dtype=torch.float32, device="cpu")
         for batch in source.detach().reshape(-1, columns).split(_BATCH_ROWS):
             inputs = batch.float().cpu()
             matrix.addmm_(inputs.T, inputs)
+        moments = Moments(matrix)
     else:
         found = list(source.shape) if isinstance(source, Tensor) else type(source).__name__
         raise PackweightError(f"calibration must be the layer's inputs, of shape [n, {columns}], not {found}")
-    if not matrix.diagonal().isfinite().all():
+    if not moments.diagonal().isfinite().all():
         raise PackweightError("the calibration inputs hold NaN or infinity; gather them again in float32")
-    return matrix
+    return moments
+
+
+def _covers(spans: list[Tensor], columns: int) -> bool:
+    return all(span.dim() == 2 and len(span) == span.shape[1] for span in spans) and sum(map(len, spans)) == columns
+
+
+class _Span(NamedTuple):
+    places: list[int]  # its stored columns, rising
+    root: Tensor  # upper triangular, with root @ root.T = its moments in that order
 
 
 class Feedback:
-    """The feedback of one layer. `moments` is X^T X, with the inputs in the order and basis that the format stores."""
+    """The feedback of one layer. `moments` is X^T X or its diagonal squares, in the basis that the format stores.
 
-    def __init__(self, moments: Tensor, damping: float = DAMPING) -> None:
-        # The upper Cholesky factor of the inverse is the inverse of the factor taken from the other end.
-        reversed_moments = moments.flip(0, 1) / moments.diagonal().mean().clamp(min=torch.finfo(moments.dtype).tiny)
-        for attempt in range(_DAMPING_TRIES):
-            reversed_moments.diagonal().add_(damping * 10**attempt)
-            lower, failure = torch.linalg.cholesky_ex(reversed_moments)
-            if not failure:
-                break
-        else:
-            raise PackweightError("the calibration statistics are not those of any inputs; gather them again")
-        del reversed_moments
-        identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
-        self._factor = torch.linalg.solve_triangular(lower, identity, upper=False, out=identity).flip(0, 1)
+    Stored column j is input `order[j]`.
+    """
+
+    def __init__(self, moments: Tensor | Sequence[Tensor], order: Tensor | None = None) -> None:
+        spans = Moments(moments).spans
+        diagonal = Moments(moments).diagonal()
+        scale = diagonal.mean().clamp(min=torch.finfo(diagonal.dtype).tiny)
+        self.order = torch.arange(len(diagonal), device="cpu") if order is None else order
         # What a squared error in each column costs, once later columns have made up for what they can.
-        self.importance = self._factor.diagonal() ** -2
+        self.importance = torch.empty_like(diagonal)
+        self._spans = []
+        for span, places in zip(spans, self.order.argsort().split(list(map(len, spans))), strict=True):
+            places, inputs = places.sort()
+            span = span if order is None else span.index_select(0, inputs).index_select(1, inputs)
+            self._spans.append(_Span(places.tolist(), _upper_root(span, scale)))
+            self.importance[places] = self._spans[-1].root.diagonal().square()
 
     def round(self, weight: Tensor, group_starts: Sequence[int], start_group: StartGroup, width: int = 1) -> None:
-        """Rounds `weight` [out, in], `width` columns at a time, in groups that begin at `group_starts`."""
-        # A row of `work` holds a column's corrected values until it is rounded, and its scaled error afterwards.
-        work, factor = weight.T.to(torch.float32, memory_format=torch.contiguous_format, copy=True), self._factor
+        """Rounds `weight` [out, in], `width` columns at a time, in groups that begin at `group_starts`.
 
-        def sweep(edges: Sequence[int], visit: Callable[[slice], None]) -> None:
-            """Halving makes nearly all of the arithmetic a few large matrix products."""
-            if len(edges) == 2:
-                visit(slice(*edges))
-                return
-            half = len(edges) // 2
-            done, rest = slice(edges[0], edges[half]), slice(edges[half], edges[-1])
-            sweep(edges[: half + 1], visit)
-            work[rest].addmm_(factor[done, rest].T, work[done], alpha=-1)
-            sweep(edges[half:], visit)
+        The output's error is (W - Q) @ root, so the columns done so far pull on a panel through one product, and only
+        the panel's own small triangle is ever inverted.
+        """
+        errors = [weight.new_empty(len(span.places), len(weight), dtype=torch.float32) for span in self._spans]
+        for edges in _panels([*group_starts, weight.shape[1]]):
+            start, stop = edges[0], edges[-1]
+            values = weight[:, start:stop].T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            root, pull, members = values.new_zeros(stop - start, stop - start), torch.empty_like(values), []
+            for span, error in zip(self._spans, errors, strict=True):
+                own = slice(bisect.bisect_left(span.places, start), bisect.bisect_left(span.places, stop))
+                rows = values.new_tensor(span.places[own], dtype=torch.long) - start
+                root[rows[:, None], rows] = span.root[own, own]
+                pull[rows] = span.root[: own.start, own].T @ error[: own.start]
+                members.append((error[own], rows))
+            _round_panel(values, pull, root, edges, start_group, width)
+            for error, rows in members:
+                torch.index_select(values, 0, rows, out=error)
 
-        def round_group(group: slice) -> None:
-            round_columns = start_group(group, work[group].T)
 
-            def round_step(step: slice) -> None:
-                error = work[step].sub_(round_columns(step, work[step].T).T)
-                if width == 1:
-                    error /= factor[step, step]
-                else:
-                    error.copy_(torch.linalg.solve_triangular(factor[step, step].T, error, upper=False))
+def _upper_root(moments: Tensor, scale: Tensor) -> Tensor:
+    """The Cholesky factor, taken from the other end."""
+    reversed_moments = moments.flip(0, 1).div_(scale)
+    for attempt in range(_DAMPING_TRIES):
+        reversed_moments.diagonal().add_(DAMPING * 10**attempt)
+        lower, failure = torch.linalg.cholesky_ex(reversed_moments)
+        if not failure:
+            return lower.flip(0, 1)
+    raise PackweightError("the calibration statistics are not those of any inputs; gather them again")
 
-            sweep([*range(group.start, group.stop, width), group.stop], round_step)
 
-        sweep([*group_starts, len(work)], round_group)
+def _panels(edges: Sequence[int]) -> list[Sequence[int]]:
+    """The edges of the groups, cut into runs that are wide enough for an efficient product."""
+    cuts = [0]
+    for index, edge in enumerate(edges[1:], 1):
+        if edge - edges[cuts[-1]] >= _PANEL_COLUMNS or index == len(edges) - 1:
+            cuts.append(index)
+    return [edges[first : last + 1] for first, last in itertools.pairwise(cuts)]
+
+
+def _round_panel(
+    values: Tensor, pull: Tensor, root: Tensor, edges: Sequence[int], start_group: StartGroup, width: int
+) -> None:
+    """Rounds `values` [columns, out], and leaves their errors in them."""
+    first, identity = edges[0], torch.eye(len(root), dtype=root.dtype, device=root.device)
+    spread = torch.linalg.solve_triangular(root, identity, upper=True).T
+    # A row of `work` holds a column's corrected values until it is rounded, and its scaled error afterwards.
+    work = torch.addmm(values, spread, pull)
+
+    def sweep(edges: Sequence[int], visit: Callable[[slice, slice], None]) -> None:
+        """Halving makes nearly all of the arithmetic a few large matrix products."""
+        if len(edges) == 2:
+            visit(slice(*edges), slice(edges[0] - first, edges[1] - first))
+            return
+        half = len(edges) // 2
+        done, rest = slice(edges[0] - first, edges[half] - first), slice(edges[half] - first, edges[-1] - first)
+        sweep(edges[: half + 1], visit)
+        work[rest].addmm_(spread[rest, done], work[done], alpha=-1)
+        sweep(edges[half:], visit)
+
+    def round_group(group: slice, rows: slice) -> None:
+        round_columns = start_group(group, work[rows].T)
+
+        def round_step(step: slice, rows: slice) -> None:
+            corrected = work[rows]
+            rounded = round_columns(step, corrected.T).T
+            values[rows].sub_(rounded)
+            torch.mm(root[rows, rows].T, corrected - rounded, out=corrected)
+
+        sweep([*range(group.start, group.stop, width), group.stop], round_step)
+
+    sweep(edges, round_group)

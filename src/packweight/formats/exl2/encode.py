@@ -1,6 +1,7 @@
 """Quantizes to EXL2: the inputs that matter most come first and get the widest codes."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 from packweight.errors import PackweightError
 from packweight.formats import planar
 from packweight.formats.exl2.groups import SCALE_LEVELS, Group, assemble, group_starts, layout_of, unify
-from packweight.formats.exl2.recipe import Recipe, groups_of_recipe, groups_within
+from packweight.formats.exl2.recipe import GROUP_SIZES, Recipe, groups_of_recipe, groups_within
 from packweight.formats.exl2.stored import MAX_INPUTS
-from packweight.formats.feedback import Calibration, Feedback, Round, expert_moments
+from packweight.formats.feedback import Calibration, Moments, Round, expert_moments
 from packweight.formats.matrix import PackedMatrix
 
 DEFAULT_BITS = 4.25
@@ -46,7 +47,12 @@ def encode(
     budget = DEFAULT_BITS if bits is None else bits
     moments = expert_moments(calibration, weight.shape)
     experts = weight if weight.dim() == 3 else weight[None]
-    matrices = unify([_encode_matrix(one.cpu(), groups, budget, moments(index)) for index, one in enumerate(experts)])
+    matrices, sizes = [], GROUP_SIZES
+    for index, expert in enumerate(experts):
+        matrices.append(_encode_matrix(expert.cpu(), groups, budget, sizes, moments(index)))
+        # A stack has room for the most scales and the most codes of any expert, so all take the first one's groups.
+        sizes = (min(matrices[0].layout.scale_step, max(GROUP_SIZES)),) if columns % 32 == 0 else sizes
+    matrices = unify(matrices)
     rows = torch.stack([matrix.rows for matrix in matrices]).view(*weight.shape[:-1], -1)
     shared = torch.stack([matrix.shared for matrix in matrices if matrix.shared is not None])
     return replace(
@@ -54,14 +60,16 @@ def encode(
     )
 
 
-def _encode_matrix(weight: Tensor, groups: list[Group] | None, bits: float, moments: Tensor | None) -> PackedMatrix:
+def _encode_matrix(
+    weight: Tensor, groups: list[Group] | None, bits: float, sizes: Sequence[int], moments: Moments | None
+) -> PackedMatrix:
     outputs, columns = weight.shape
     energy = torch.stack([rows.float().square().sum(dim=0) for rows in weight.split(256)]).sum(dim=0)
     # With no inputs to go by, large columns gain most from wide codes, and are best grouped with their like.
-    order = (energy if moments is None else moments.diagonal()).argsort(descending=True, stable=True)
-    feedback = None if moments is None else Feedback(moments[order[:, None], order])
+    feedback = None if moments is None else moments.feedback(by_size=True)
+    order = energy.argsort(descending=True, stable=True) if feedback is None else feedback.order
     if groups is None:
-        groups = groups_within(bits, energy[order] * (1 if feedback is None else feedback.importance), outputs)
+        groups = groups_within(bits, energy[order] * (1 if feedback is None else feedback.importance), outputs, sizes)
 
     starts = group_starts(groups)
     encoder = _GroupEncoder(groups, outputs, None if feedback is None else feedback.importance)
@@ -72,7 +80,7 @@ def _encode_matrix(weight: Tensor, groups: list[Group] | None, bits: float, mome
             values = ordered[order[span]].float().T
             encoder.start_group(span, values)(span, values)
     else:
-        feedback.round(weight[:, order], starts, encoder.start_group)
+        feedback.round(weight.T.contiguous().index_select(0, order).T, starts, encoder.start_group)
     scale_codes, scale_max = torch.stack(encoder.scale_codes, dim=1), torch.stack(encoder.scale_max)
     return assemble(layout_of(groups, columns), groups, encoder.planar_codes(), scale_codes, scale_max, order)
 

@@ -16,7 +16,7 @@ from packweight.formats.exl2.groups import Group, layout_of
 Recipe = Sequence[tuple[int, float, int]]
 
 MIN_BITS, MAX_BITS = 2.0, 8.5
-_GROUP_SIZES = (32, 64, 128)
+GROUP_SIZES: tuple[int, ...] = (32, 64, 128)
 # The squared error that each width leaves in Gaussian weights, in groups of 32.
 _ERRORS = {2: 0.14, 3: 0.033, 4: 0.0083, 5: 0.0021, 6: 0.00054, 8: 0.000034}
 # How larger groups multiply it.
@@ -55,14 +55,14 @@ def _check_recipe(recipe: Recipe) -> None:
         )
 
 
-def groups_within(bits: float, importance: Tensor, outputs: int) -> list[Group]:
+def groups_within(bits: float, importance: Tensor, outputs: int, sizes: Sequence[int] = GROUP_SIZES) -> list[Group]:
     """The groups with the least expected error in `bits` a weight, or the smallest ones if nothing fits.
 
     `importance` is what an error costs in each stored column. Scales and the permutation count towards `bits`.
     """
     if not isinstance(bits, Real) or not MIN_BITS <= bits <= MAX_BITS:
         raise PackweightError(f"exl2 takes bits from {MIN_BITS} to {MAX_BITS}, not {bits!r}")
-    plans = [_allocate(bits, importance.double(), outputs, size) for size in _GROUP_SIZES]
+    plans = [_allocate(bits, importance.double(), outputs, size) for size in sizes]
     return min(plans, key=lambda plan: plan[:2])[2]
 
 

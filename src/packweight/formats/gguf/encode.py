@@ -9,7 +9,7 @@ from torch import Tensor
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS, GGUF_BLOCKS
 from packweight.formats.decode import STORED_FLOATS
-from packweight.formats.feedback import Calibration, expert_moments
+from packweight.formats.feedback import Calibration, row_runs
 from packweight.formats.gguf.search import WRITABLE_TYPES, calibrated_blocks, column_weights, nearest_blocks
 from packweight.formats.layout import Layout
 from packweight.formats.matrix import PackedMatrix
@@ -45,18 +45,15 @@ def encode(
         )
     if importance is not None and calibration is not None:
         raise PackweightError("pass importance or calibration, not both: calibration includes the importance")
-    stack = weight if weight.dim() == 3 else weight[None]
-    weights = _checked_weights(importance, len(stack), layout.columns)
-    moments_of = expert_moments(calibration, weight.shape)
-    rows = torch.empty(*stack.shape[:2], layout.row_bytes, dtype=torch.uint8, device="cpu")
-    step = max(1, _SLAB_VALUES // layout.columns)
+    matrix = weight.flatten(0, -2)
+    weights = _checked_weights(importance, math.prod(weight.shape[:-2]), layout.columns)
+    rows = torch.empty(len(matrix), layout.row_bytes, dtype=torch.uint8, device="cpu")
     try:
-        for expert, matrix in enumerate(stack):
-            if (moments := moments_of(expert)) is not None:
-                rows[expert] = calibrated_blocks(name, matrix, moments)
-                continue
-            for start in range(0, len(matrix), step):
-                rows[expert, start : start + step] = nearest_blocks(name, matrix[start : start + step], weights[expert])
+        for run, moments in row_runs(calibration, weight.shape, max(1, _SLAB_VALUES // layout.columns)):
+            if moments is None:
+                rows[run] = nearest_blocks(name, matrix[run], weights[run.start // weight.shape[-2]])
+            else:
+                rows[run] = calibrated_blocks(name, matrix[run], moments)
     except OverflowError:
         raise _too_large(weight, name) from None
     return PackedMatrix(layout, rows.view(*weight.shape[:-1], layout.row_bytes).to(weight.device))

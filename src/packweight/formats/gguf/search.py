@@ -1,20 +1,21 @@
 """Finds the blocks of one matrix on the CPU. The searches themselves are native: see csrc/encoders."""
 
 import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from packweight.formats.blocks import GGUF_BLOCKS
-from packweight.formats.feedback import Feedback, Round
+from packweight.formats.feedback import Feedback, Moments, Round
 from packweight.formats.gguf import decode_blocks
 from packweight.formats.gguf.grids import GRID_NAMES, grid
 from packweight.formats.gguf.lookup import FP4_LEVELS, IQ4_LEVELS
 from packweight.native import native_module
 
 # In the types that round each value alone, value = step * level + offset.
-_LEVELS = {
+_LEVELS: dict[str, Sequence[float]] = {
     "q2_k": range(4),
     "q3_k": range(-4, 4),
     "q4_0": range(-8, 8),
@@ -61,36 +62,48 @@ def column_weights(importance: Tensor) -> Tensor:
     return (importance / importance.amax(-1, keepdim=True)).nan_to_num(1.0).clamp(min=_LEAST_IMPORTANCE).float()
 
 
-def calibrated_blocks(name: str, weight: Tensor, moments: Tensor) -> Tensor:
-    """uint8 rows that best preserve the layer's output on inputs X, given X^T X."""
-    weight = weight.detach().to("cpu", torch.float32)
-    feedback, starts = Feedback(moments), range(0, weight.shape[1], GGUF_BLOCKS[name].values)
+def calibrated_blocks(name: str, weight: Tensor, moments: Moments) -> Tensor:
+    """uint8 rows that best preserve the layer's output on inputs with these moments."""
+    weight = weight.detach().cpu()
+    feedback, starts = moments.feedback(), range(0, weight.shape[1], GGUF_BLOCKS[name].values)
     if name in GRID_NAMES:
         return _round_by_block(name, weight, feedback, starts, column_weights(moments.diagonal()))
     return _round_by_column(name, weight, feedback, starts)
 
 
 def _round_by_column(name: str, weight: Tensor, feedback: Feedback, starts: range) -> Tensor:
-    weights, levels = column_weights(feedback.importance), weight.new_tensor(_LEVELS[name])
-    borders = (levels[1:] + levels[:-1]) / 2
-    fitted, rounded = weight.new_empty(weight.shape[::-1]).T, weight.new_empty(weight.shape[::-1]).T
+    weights, nearest_level = column_weights(feedback.importance), _level_finder(_LEVELS[name])
+    blocks = []
 
     def start_block(block: slice, values: Tensor) -> Round:
-        fitted[:, block] = values
-        scales = weight.new_empty(len(weight), starts.step // _SCALE_SPAN, 2)
-        nearest_blocks(name, values, weights[block], scales=scales)
-        spans = scales.permute(1, 2, 0).contiguous()[..., None]
+        fitted, rounded = values.clone(memory_format=torch.contiguous_format), []
+        scales = values.new_empty(len(weight), starts.step // _SCALE_SPAN, 2)
+        nearest_blocks(name, fitted, weights[block], scales=scales)
+        spans = [tuple(span) for span in scales.permute(1, 2, 0).contiguous()[..., None]]
 
         def round_column(column: slice, values: Tensor) -> Tensor:
             step, offset = spans[(column.start - block.start) // _SCALE_SPAN]
-            rounded[:, column] = step * levels[torch.bucketize((values - offset) / step, borders)] + offset
-            return rounded[:, column]
+            rounded.append(nearest_level((values - offset).div_(step).nan_to_num_()).mul_(step).add_(offset))
+            if column.stop == block.stop:
+                # The search finds the same scales again, and each target is exactly one of their levels.
+                blocks.append(nearest_blocks(name, fitted, weights[block], targets=torch.stack(rounded)[..., 0].T))
+            return rounded[-1]
 
         return round_column
 
     feedback.round(weight, starts, start_block)
-    # The search is deterministic, so it finds the same scales again, and each target is exactly one of their levels.
-    return nearest_blocks(name, fitted, weights, targets=rounded)
+    return torch.cat(blocks, dim=1)
+
+
+def _level_finder(levels: Sequence[float]) -> Callable[[Tensor], Tensor]:
+    """A function that gives the nearest level to each value, and may overwrite the values."""
+    if isinstance(levels, range):
+        return lambda values: values.round_().clamp_(levels[0], levels[-1])
+    # Levels are multiples of a half, so the borders between them are multiples of a quarter.
+    points = torch.tensor(levels, dtype=torch.float32, device="cpu")
+    cells = torch.arange(4 * levels[0], 4 * levels[-1] + 1, device="cpu")
+    table = points[torch.bucketize((cells + 0.5) / 4, (points[1:] + points[:-1]) / 2)]
+    return lambda values: table.take(values.clamp_(levels[0], levels[-1]).sub_(levels[0]).mul_(4).long())
 
 
 def _round_by_block(name: str, weight: Tensor, feedback: Feedback, starts: range, weights: Tensor) -> Tensor:

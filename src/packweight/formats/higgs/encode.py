@@ -14,7 +14,7 @@ from torch import Tensor
 from packweight.errors import PackweightError
 from packweight.formats import planar
 from packweight.formats.basis import rotate
-from packweight.formats.feedback import Calibration, Feedback, Round, expert_moments
+from packweight.formats.feedback import Calibration, Moments, Round, row_runs
 from packweight.formats.higgs import flute
 from packweight.formats.higgs.matrix import assemble, pack_indices, pair_grid
 from packweight.formats.higgs.settings import SMALLEST_SIZE, Settings
@@ -43,29 +43,34 @@ def encode(
 
     `name` may also be "higgs8": 8-bit integers behind the same rotation, for the sensitive layers of a mix.
     """
-    bits, columns = int(name[-1]), weight.shape[-1]
-    Settings(bits, p, hadamard_size, group_size).check((*flute.BITS, 8))
-    rotation = math.gcd(ceil_div(columns, SMALLEST_SIZE) * SMALLEST_SIZE, hadamard_size)
-    layout = Settings(bits, p, rotation, min(group_size, rotation)).layout(columns, _scale_type(weight))
-    rounder = _IntegerRounder(layout) if bits == 8 else _GridRounder(layout)
-    moments = expert_moments(calibration, weight.shape)
-
-    experts = weight if weight.dim() == 3 else weight[None]
-    codes = torch.empty(*experts.shape[:2], layout.row_bytes - layout.header_bytes, dtype=torch.uint8, device="cpu")
-    scales = codes.new_empty(*experts.shape[:2], layout.scale_count, dtype=rounder.dtype)
-    for index, expert in enumerate(experts):
-        statistics = moments(index)
-        if statistics is not None:
-            codes[index], scales[index] = _round_with_feedback(expert, statistics, rounder)
-            continue
-        step = max(1, _CHUNK_VALUES // layout.stored_columns)
-        for start in range(0, len(expert), step):
-            rows = slice(start, start + step)
-            codes[index, rows], scales[index, rows] = _round_rows(expert[rows], rounder)
+    layout = layout_for(name, weight.shape[-1], _scale_type(weight), p, group_size, hadamard_size)
+    rounder = _IntegerRounder(layout) if name == "higgs8" else _GridRounder(layout)
+    matrix = weight.flatten(0, -2)
+    codes = torch.empty(len(matrix), layout.row_bytes - layout.header_bytes, dtype=torch.uint8, device="cpu")
+    scales = codes.new_empty(len(matrix), layout.scale_count, dtype=rounder.dtype)
+    for run, moments in row_runs(calibration, weight.shape, max(1, _CHUNK_VALUES // layout.stored_columns)):
+        rows = matrix[run]
+        codes[run], scales[run] = (
+            _round_rows(rows, rounder) if moments is None else _round_with_feedback(rows, moments, rounder)
+        )
     if not (scales.max() * rounder.reach).isfinite():
         raise PackweightError(f"{name} would overflow {rounder.dtype} for this weight; keep the layer dense")
     parts = (codes.view(*weight.shape[:-1], -1), scales.view(*weight.shape[:-1], -1), rounder.table)
     return assemble(layout, *(part.to(weight.device) for part in parts))
+
+
+def layout_for(
+    name: str,
+    columns: int,
+    scales: str,
+    p: int = _DEFAULTS.p,
+    group_size: int = _DEFAULTS.group_size,
+    hadamard_size: int = _DEFAULTS.hadamard_size,
+) -> Layout:
+    bits = int(name[-1])
+    Settings(bits, p, hadamard_size, group_size).check((*flute.BITS, 8))
+    rotation = math.gcd(ceil_div(columns, SMALLEST_SIZE) * SMALLEST_SIZE, hadamard_size)
+    return Settings(bits, p, rotation, min(group_size, rotation)).layout(columns, scales)
 
 
 def common_rotation(name: str, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
@@ -123,7 +128,7 @@ class _GridRounder:
         return codes, scales[:, None]
 
     def values(self, codes: Tensor) -> Tensor:
-        return self._points[codes.int()].flatten(1)
+        return self._points.index_select(0, codes.flatten().int()).view(len(codes), -1)
 
     def pack(self, codes: Tensor) -> Tensor:
         return pack_indices(codes, self.layout)
@@ -161,7 +166,7 @@ def _round_rows(rows: Tensor, rounder: _GridRounder | _IntegerRounder) -> tuple[
 
 
 def _round_with_feedback(
-    weight: Tensor, moments: Tensor, rounder: _GridRounder | _IntegerRounder
+    weight: Tensor, moments: Moments, rounder: _GridRounder | _IntegerRounder
 ) -> tuple[Tensor, Tensor]:
     layout = rounder.layout
     codes: list[Tensor] = []
@@ -177,6 +182,6 @@ def _round_with_feedback(
 
         return round_pair
 
-    feedback = Feedback(_rotated(_rotated(moments, layout).T, layout))
+    feedback = moments.feedback(rotation=layout.rotation)
     feedback.round(_rotated(weight, layout), range(0, layout.stored_columns, layout.scale_step), start_group, width=2)
-    return rounder.pack(torch.cat(codes, dim=1)), torch.cat(scales, dim=1)
+    return rounder.pack(torch.stack(codes).transpose(0, 1).flatten(1).contiguous()), torch.cat(scales, dim=1)
