@@ -38,7 +38,7 @@ def formats_of(path):
         ("qwen3_moe", "nf4", "x", {}),
         ("llama", "int8", "x", {}),
         ("llama", "higgs4", "x", {}),
-        ("llama", "exl2", "x", {"bits": 5.0}),
+        ("llama", "exl2", "x", {"bits": 5.0, "calibration": "none"}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*(only packweight reads|another type)")

@@ -148,14 +148,14 @@ def test_a_refusal_changes_nothing(make, arguments, message):
 
 
 def test_an_interruption_leaves_a_usable_model(monkeypatch):
-    model, real = tiny_model("mixtral"), in_place.quantize
+    model, real = tiny_model("mixtral"), in_place.pack
 
     def interrupted(weight, *args, **options):
         if weight.shape == (4, 64, 96):
             raise KeyboardInterrupt
         return real(weight, *args, **options)
 
-    monkeypatch.setattr(in_place, "quantize", interrupted)
+    monkeypatch.setattr(in_place, "pack", interrupted)
     with pytest.raises(KeyboardInterrupt):
         pw.quantize_model(model, "int8")
     assert [name.rpartition(".")[2] for name in packed_formats(model) if "experts" in name] == ["gate_up_proj"]

@@ -51,21 +51,19 @@ class Loader:
         import transformers.modeling_utils
 
         from packweight.models.assemble import resolve_dtype
-        from packweight.quantizer.recipes import recipe_name
+        from packweight.quantizer.loading import load_quantized
 
         transformers.logging.disable_progress_bar()
-        format = self.format and recipe_name(self.format)
         device = find_device(self.device)
         dtype = resolve_dtype(self.dtype, device)
         load = pw.from_pretrained  # the first use imports it
         start = time.perf_counter()
-        # A model that fits the device only once it is quantized gets there afterwards.
-        model = load(path, dtype=dtype, device="cpu" if format else device)
+        if self.format:
+            model = load_quantized(open_checkpoint(path), self.format, self.bits, dtype, device)
+        else:
+            model = load(path, dtype=dtype, device=device)
         if model.config.is_encoder_decoder or not model.can_generate():
             raise PackweightError(f"{source} is a {type(model).__name__}; this command needs a causal language model")
-        if format:
-            pw.quantize_model(model, format, **({} if self.bits is None else {"bits": self.bits}))
-            model.to(device)
         self.seconds = time.perf_counter() - start
         return model
 

@@ -8,7 +8,12 @@ import typer
 from packweight.cli import options
 from packweight.cli.output import note, progress
 
-_FORMAT_HELP = "A GGUF mix or type (q4_k_m, q8_0, iq4_xs, ...), nf4, fp4, int8, int4, higgs2/3/4, exl2, or bf16."
+_FORMAT_HELP = (
+    "A GGUF mix or type (q4_k_m, q8_0, iq4_xs, ...), nf4, fp4, int8, int4, higgs2/3/4 or bf16. "
+    "With --bits: gguf, higgs or exl2."
+)
+_CALIBRATION_HELP = "A text file; or self, for text that the model samples; or none. With --bits, self is the default."
+_STATISTICS_HELP = "Keep the calibration's measurements in this folder, and use those that it has."
 
 
 def quantize(
@@ -16,6 +21,11 @@ def quantize(
     output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="A .gguf file for GGUF types, otherwise a folder.")],
     format: Annotated[str, typer.Option("--format", help=_FORMAT_HELP, show_default=False)],
     bits: options.Bits = None,
+    calibration: Annotated[str | None, typer.Option(metavar="TEXTFILE", help=_CALIBRATION_HELP)] = None,
+    calibration_tokens: Annotated[int | None, typer.Option(help="How many tokens to use. By default, 4096.")] = None,
+    seed: Annotated[int, typer.Option(help="For the text that the model samples.")] = 0,
+    statistics: Annotated[Path | None, typer.Option(help=_STATISTICS_HELP)] = None,
+    save_imatrix: Annotated[Path | None, typer.Option(help="Also write the calibration's importance matrix.")] = None,
     imatrix: Annotated[Path | None, typer.Option(help="An importance matrix from llama-imatrix.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace OUTPUT if it exists.")] = False,
     threads: options.Threads = None,
@@ -24,19 +34,27 @@ def quantize(
     """Write a model in another format, a tensor at a time. The format bf16 dequantizes."""
     from packweight.checkpoints.source import open_checkpoint
     from packweight.cli.inspect import print_formats
+    from packweight.quantizer import ranks
     from packweight.quantizer.convert import quantize_checkpoint
+    from packweight.quantizer.streaming import silent
 
     options.use_threads(threads)
-    with progress() as report:
-        written = quantize_checkpoint(
-            source,
-            output,
-            format,
-            bits=bits,
-            imatrix=imatrix,
-            force=force,
-            report=lambda done, total: report("quantizing (%)", 100 * done // max(total, 1), 100),
-            **options.hub_options(revision),
-        )
-    note(f"wrote {written}")
-    print_formats(open_checkpoint(written).tensors)
+    with ranks.together():
+        with progress() as report:
+            written = quantize_checkpoint(
+                source,
+                output,
+                format,
+                bits=bits,
+                imatrix=imatrix,
+                calibration=calibration if calibration in (None, "self", "none") else Path(str(calibration)),
+                calibration_tokens=calibration_tokens,
+                seed=seed,
+                statistics=statistics,
+                save_imatrix=save_imatrix,
+                force=force,
+                report=report if ranks.is_first() else silent,
+                **options.hub_options(revision),
+            )
+        note(f"wrote {written}")
+        print_formats(open_checkpoint(written).tensors)

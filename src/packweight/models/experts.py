@@ -1,5 +1,7 @@
 """The forward pass of transformers' mixture-of-experts blocks, on packed stacks."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +26,19 @@ def use_packed_experts(model: nn.Module) -> None:
         stock = config.stock if isinstance(config, _PackedConfig) else config
         packed = any(isinstance(weight, PackedTensor) for weight in module.parameters())
         vars(module)["config"] = _PackedConfig(stock) if packed else stock
+
+
+@contextmanager
+def observing_experts(block: nn.Module, observe: Callable[..., None]) -> Iterator[None]:
+    """Tells `observe(stack's name, inputs, outputs, m_sizes, tokens)` of each product; `tokens` is the block's input
+    if that is what the stack reads. Dense blocks take this path too."""
+    config = block.config
+    vars(block).update(config=config if isinstance(config, _PackedConfig) else _PackedConfig(config), _observe=observe)
+    try:
+        yield
+    finally:
+        vars(block)["config"] = config
+        del vars(block)["_observe"]
 
 
 class _PackedConfig:
@@ -57,9 +72,9 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     m_sizes = ids.new_zeros(experts.num_experts).index_add_(0, ids, torch.ones_like(ids))
     x = hidden_states.index_select(0, order // top_k)
     if experts.has_gate:
-        x = experts._apply_gate(_project(experts, "gate_up_proj", x, ids, m_sizes))
+        x = experts._apply_gate(_project(experts, "gate_up_proj", x, ids, m_sizes, hidden_states))
     else:
-        x = experts.act_fn(_project(experts, "up_proj", x, ids, m_sizes))
+        x = experts.act_fn(_project(experts, "up_proj", x, ids, m_sizes, hidden_states))
     x = _project(experts, "down_proj", x, ids, m_sizes)
     if getattr(experts, "has_post_expert_norm", False):
         x = experts._apply_post_expert_norm(x, ids)
@@ -68,9 +83,11 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     return (x * top_k_weights.unsqueeze(-1)).sum(dim=1).to(hidden_states.dtype)
 
 
-def _project(experts: Any, name: str, x: Tensor, ids: Tensor, m_sizes: Tensor) -> Tensor:
+def _project(experts: Any, name: str, x: Tensor, ids: Tensor, m_sizes: Tensor, tokens: Tensor | None = None) -> Tensor:
     weight = getattr(experts, name)
     if experts.is_transposed:
         weight = weight.transpose(-1, -2)
     y = (grouped_linear if is_packed(weight) else dense_grouped_linear)(x, weight, m_sizes)
+    if observe := vars(experts).get("_observe"):
+        observe(name, x, y, m_sizes, tokens)
     return y + getattr(experts, f"{name}_bias").index_select(0, ids) if experts.has_bias else y

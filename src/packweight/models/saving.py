@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ def save(
 
     `tokenizer` is saved along; by default it is the one that the model was loaded with, unless the folder has one.
     `extended` keeps packed the HIGGS layers that transformers cannot load, in a form that only packweight reads;
-    otherwise they are stored dense, with a warning.
+    otherwise they are stored dense, with a warning. A mix of HIGGS widths is always extended.
     """
     if not isinstance(path, str | os.PathLike) or not isinstance(model_or_state, nn.Module | Mapping):
         raise PackweightError(
@@ -48,6 +49,12 @@ def save(
         save_gguf(source, path, tokenizer)
         return
     state = dict(source.state_dict(keep_vars=True) if isinstance(source, nn.Module) else source)
+    formats = {tensor.format for tensor in state.values() if isinstance(tensor, PackedTensor)}
+    if not extended and sum(format.startswith("higgs") for format in formats) > 1:
+        warnings.warn(
+            f"no other runtime can express a mix of HIGGS widths, so only packweight reads {path}", stacklevel=2
+        )
+        extended = True
     if hasattr(source, "all_tied_weights_keys") and hasattr(source.config, "model_type"):
         writer = _model_writer(source, state, path, extended)
         tokenizer = _source_tokenizer(source, path) if tokenizer is None else tokenizer

@@ -2,6 +2,8 @@
 
 import os
 import warnings
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,10 @@ from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.source import Source, open_checkpoint
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS
-from packweight.quantizer.recipes import is_gguf, recipe_name
-from packweight.quantizer.streaming import FLOAT_DTYPES, Report
-from packweight.quantizer.to_folder import write_folder
+from packweight.quantizer import ranks
+from packweight.quantizer.recipes import is_gguf, nearest_recipe, recipe_name
+from packweight.quantizer.streaming import FLOAT_DTYPES, Job, Report, silent
+from packweight.quantizer.to_folder import is_transformers, write_folder
 from packweight.quantizer.to_gguf import write_gguf
 
 # Without an importance matrix, these lose most of a model's quality.
@@ -27,8 +30,13 @@ def quantize_checkpoint(
     *,
     bits: float | None = None,
     imatrix: Path | None = None,
+    calibration: Any = None,
+    calibration_tokens: int | None = None,
+    seed: int = 0,
+    statistics: Path | None = None,
+    save_imatrix: Path | None = None,
     force: bool = False,
-    report: Report = lambda done, total: None,
+    report: Report = silent,
     **hub: Any,
 ) -> Path:
     """Writes a GGUF file or a folder, as the format asks. Plain floats go to a file if its name ends in .gguf."""
@@ -37,22 +45,48 @@ def quantize_checkpoint(
     to_gguf = named_gguf if format in FLOAT_DTYPES else is_gguf(format)
     if named_gguf and not to_gguf:
         raise PackweightError(f"{format} is not a GGUF type, so {output} cannot hold it; give a folder as the output")
-    if bits is not None and format != "exl2":
-        raise PackweightError(f"{format} has a fixed size and takes no --bits; exl2 does")
+    nearest_recipe(format, bits)
     if imatrix and (not to_gguf or format in FLOAT_BLOCKS):
         raise PackweightError(f"{format} takes no --imatrix; GGUF's block types do, such as q4_k_m")
     is_empty_folder = not to_gguf and output.is_dir() and not any(output.iterdir())
-    if os.path.lexists(output) and not is_empty_folder and not force:
-        raise PackweightError(f"{output} already exists; give another name, or --force to replace it")
+    for path in (None if is_empty_folder else output, save_imatrix):
+        if path and os.path.lexists(path) and not force:
+            raise PackweightError(f"{path} already exists; give another name, or --force to replace it")
+    if save_imatrix and save_imatrix.resolve() == output.resolve():
+        raise PackweightError(f"the model and its importance matrix cannot both be {output}; give two names")
 
     checkpoint = open_checkpoint(source, **hub)
-    _warn_of_losses(checkpoint, format, bool(imatrix))
-    with torch.no_grad():
+    job = Job(checkpoint, format, bits, None, report)
+    with torch.no_grad(), ExitStack() as stack:
+        if any(option is not None for option in (calibration, calibration_tokens, bits)):
+            from packweight.quantizer.calibration.samples import choose_request
+            from packweight.quantizer.calibration.study import studying_checkpoint
+
+            skeleton = _skeleton(checkpoint)
+            if request := choose_request(skeleton, format, bits, bool(imatrix), calibration, calibration_tokens, seed):
+                ranks.refuse_calibration()
+                folder = statistics or output.absolute().with_name(f"{output.absolute().name}.calibration.partial")
+                studying = studying_checkpoint(checkpoint, skeleton, request, folder, bool(statistics), report)
+                job = replace(job, study=stack.enter_context(studying))
+        if (statistics or save_imatrix) and not job.study:
+            raise PackweightError("--statistics and --save-imatrix need a --calibration: a text file, or self")
+        _warn_of_losses(checkpoint, format, bool(imatrix or job.study))
+        if save_imatrix and job.study:
+            job.study.save_importance(save_imatrix)
         if to_gguf:
-            write_gguf(checkpoint, output, format, imatrix, report)
+            write_gguf(job, output, imatrix)
         else:
-            write_folder(checkpoint, output, format, {} if bits is None else {"bits": bits}, report)
+            write_folder(job, output)
     return output
+
+
+def _skeleton(checkpoint: Checkpoint) -> Any:
+    if not is_transformers(checkpoint):
+        return None
+    from packweight.models.assemble import build_skeleton
+    from packweight.models.pretrained import open_model
+
+    return build_skeleton(open_model(checkpoint.path).config)
 
 
 def _warn_of_losses(checkpoint: Checkpoint, format: str, has_importance: bool) -> None:
@@ -65,4 +99,4 @@ def _warn_of_losses(checkpoint: Checkpoint, format: str, has_importance: bool) -
             stacklevel=3,
         )
     if format in _NEED_IMPORTANCE and not has_importance:
-        warnings.warn(f"{format} loses much of a model's quality without --imatrix", stacklevel=3)
+        warnings.warn(f"{format} loses much of a model's quality without --calibration or --imatrix", stacklevel=3)

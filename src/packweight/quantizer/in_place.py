@@ -1,8 +1,8 @@
 """Packing and unpacking the weights of a live model, one at a time."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -10,27 +10,50 @@ from torch import nn
 
 from packweight.errors import PackweightError
 from packweight.kernels import COMPUTE_DTYPES
-from packweight.models.adapters import support_adapters
-from packweight.models.experts import use_packed_experts
-from packweight.models.fused import use_fused_step
-from packweight.quantizer.planning import plan_model
-from packweight.quantizer.recipes import recipe_name
+from packweight.models.equip import equip
+from packweight.quantizer.budget import plan_within_budget
+from packweight.quantizer.calibration.samples import Request, choose_request
+from packweight.quantizer.planning import pack, plan_model
+from packweight.quantizer.recipes import BUDGETED, nearest_recipe, recipe_name
+from packweight.quantizer.streaming import silent
 from packweight.quantizer.weights import Patterns, Weight, assign, find_weights, parameter_slots, unknown_stacks
-from packweight.tensor import PackedTensor, quantize
+from packweight.tensor import PackedTensor
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def quantize_model(model: Model, format: str, *, skip: Patterns = None, **options: Any) -> Model:
+def quantize_model(
+    model: Model,
+    format: str,
+    *,
+    skip: Patterns = None,
+    calibration: Any = None,
+    calibration_tokens: int | None = None,
+    tokenizer: Any = None,
+    seed: int = 0,
+    **options: Any,
+) -> Model:
     """Pack a model's matrices in place, and return the model.
 
     Routers and norms stay dense, and so do the embedding and the head where the format's ecosystem leaves them.
     `skip` adds to these: a pattern is whole parts of a parameter's name, with wildcards (`"lm_head"`, `"layers.0"`,
     `"*_proj"`), or a compiled regular expression. `options` go to the format's encoder.
+
+    With `bits`, the formats "gguf", "higgs" and "exl2" choose each layer's size to fit that average.
+    `calibration` is text, a text file's path, token ids, "self" for text that the model samples from `seed`, "none", or
+    a dict of each layer's inputs. With `bits` it is "self" by default, and otherwise "none".
     """
     format = recipe_name(format)
     weights = find_weights(model, skip)
-    plan = plan_model(model, weights, format, options)
+    if isinstance(calibration, Mapping):
+        options["calibration"], request = calibration, None
+    else:
+        has_importance = options.get("importance") is not None
+        request = choose_request(
+            model, format, options.get("bits"), has_importance, calibration, calibration_tokens, seed
+        )
+    # A weight that cannot be packed should stop the work before the calibration, and not after it.
+    plan = plan_model(model, weights, nearest_recipe(format, options.get("bits")), options)
     if not plan.choices and not plan.misfits:
         raise PackweightError(f"this {type(model).__name__} has no weight that {format} packs, or skip names them all")
     for name in plan.choices:
@@ -47,7 +70,11 @@ def quantize_model(model: Model, format: str, *, skip: Patterns = None, **option
     )
     _warn(
         f"these weights get another type, since their rows do not fit the blocks of {format}: {{}}",
-        [f"{name} {list(weights[name].shape)} as {plan.choices[name].format}" for name in plan.fallbacks],
+        [
+            f"{name} {list(weights[name].shape)} as {plan.choices[name].format}"
+            for name in plan.fallbacks
+            if format not in BUDGETED
+        ],
     )
     _warn(
         "these experts stay dense, since transformers' ExpertsInterface does not run them: {}. "
@@ -55,10 +82,13 @@ def quantize_model(model: Model, format: str, *, skip: Patterns = None, **option
         unknown_stacks(model, skip),
     )
 
-    with _changing(model):
-        for name, choice in plan.choices.items():
+    with _changing(model), _studying(model, request, tokenizer) as study:
+        matrices = ((name, weight.matrix()) for name, weight in weights.items())
+        for name, choice in plan_within_budget(
+            model, weights, format, options, matrices, study, silent
+        ).choices.items():
             try:
-                weights[name].assign(quantize(weights[name].matrix(), choice.format, **choice.options))
+                weights[name].assign(pack(weights[name].matrix(), choice, study.calibration(name) if study else None))
             except PackweightError as error:
                 raise PackweightError(f"cannot quantize {name}: {error}") from error
     return model
@@ -76,6 +106,14 @@ def dequantize_model(model: Model) -> Model:
     return model
 
 
+def _studying(model: nn.Module, request: Request | None, tokenizer: Any) -> AbstractContextManager[Any]:
+    if request is None:
+        return nullcontext()
+    from packweight.quantizer.calibration.study import studying_model  # it imports transformers
+
+    return studying_model(model, request, tokenizer)
+
+
 @contextmanager
 def _changing(model: nn.Module) -> Iterator[None]:
     """However the work ends, the model runs with the weights that it then has."""
@@ -83,9 +121,7 @@ def _changing(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        use_packed_experts(model)
-        use_fused_step(model)
-        support_adapters(model)
+        equip(model)
 
 
 def _is_quantized(value: torch.Tensor) -> bool:

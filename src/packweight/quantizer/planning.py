@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS
 from packweight.formats.exl2.encode import MAX_INPUTS
-from packweight.formats.higgs.encode import common_rotation
+from packweight.formats.feedback import Calibration
+from packweight.formats.higgs import encode as higgs
 from packweight.quantizer.recipes import is_gguf, plan_formats
 from packweight.quantizer.weights import Weight
+from packweight.tensor import PackedTensor, quantize
 
 EXL2_HEAD_BITS = 6.0
 # Statistics belong to one weight, so for a model they are given by parameter name.
@@ -21,6 +23,14 @@ _LARGEST_BLOCK = 256
 class Choice(NamedTuple):
     format: str
     options: dict[str, Any]
+
+
+def pack(matrix: Tensor, choice: Choice, calibration: Calibration = None) -> PackedTensor:
+    options = choice.options if calibration is None else choice.options | {"calibration": calibration}
+    if choice.format != "higgs8":
+        return quantize(matrix, choice.format, **options)
+    # It exists only inside mixes, so `quantize` does not offer it.
+    return PackedTensor([higgs.encode(matrix, choice.format, **options)], dtype=matrix.dtype).tiled()
 
 
 class Plan(NamedTuple):
@@ -40,12 +50,12 @@ def plan_model(model: nn.Module, weights: Mapping[str, Weight], format: str, opt
         format, {name: (*shape[:-1], _LARGEST_BLOCK) for name, shape in shapes.items()}, facts, **roles
     )
 
-    choices = {name: Choice(target, _options_for(name, options)) for name, target in formats.items()}
+    choices = {name: Choice(target, options_for(name, options)) for name, target in formats.items()}
     head = ends.get("head")
     if format == "exl2" and head and len(weights[head].slots) == 1:
-        choices[head] = Choice(format, _options_for(head, options) | {"bits": EXL2_HEAD_BITS, "recipe": None})
+        choices[head] = Choice(format, options_for(head, options) | {"bits": EXL2_HEAD_BITS, "recipe": None})
     if format.startswith("higgs"):
-        for name, size in common_rotation(format, {name: shapes[name] for name in choices}).items():
+        for name, size in higgs.common_rotation(format, {name: shapes[name] for name in choices}).items():
             choices[name].options.setdefault("hadamard_size", size)
 
     misfits = [name for name, choice in choices.items() if not _fits(format, choice.format, shapes[name][-1])]
@@ -71,6 +81,6 @@ def _per_weight(options: Mapping[str, Any], weights: Mapping[str, Weight]) -> li
     return keys
 
 
-def _options_for(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def options_for(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     chosen = {key: value.get(name) if key in _PER_WEIGHT_OPTIONS and value else value for key, value in options.items()}
     return {key: value for key, value in chosen.items() if value is not None}

@@ -1,5 +1,6 @@
 """Which weight of a model gets which format. The GGUF mixes choose the same types as llama.cpp's quantizer."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS, GGUF_BLOCKS
 from packweight.formats.encode import format_name
+from packweight.formats.exl2.recipe import MAX_BITS, MIN_BITS
 from packweight.formats.gguf.encode import check_writable
 
 # Matched against GGUF, transformers and diffusers names alike. The first match decides.
@@ -172,22 +174,49 @@ _FALLBACKS = {
 }
 
 
+# The mix that a budget of GGUF types takes its embedding, its head and its name from, below each number of bits.
+_NEAREST_MIXES = {3.1: "q2_k", 4.2: "q3_k_m", 5.2: "q4_k_m", 6.2: "q5_k_m", 7.5: "q6_k", math.inf: "q8_0"}
+BUDGETED = ("gguf", "higgs")
+
+
+def nearest_recipe(format: str, bits: Any) -> str:
+    """The fixed recipe that `gguf` and `higgs` start from, and for the other formats their own name."""
+    if bits is None and format in BUDGETED:
+        fixed = "q4_k_m" if format == "gguf" else "higgs4"
+        raise PackweightError(f"{format} is a mix that fits a budget, so it needs bits, such as 4.5; {fixed} does not")
+    if bits is None:
+        return format
+    if format not in (*BUDGETED, "exl2"):
+        raise PackweightError(f"{format} has a fixed size and takes no --bits; gguf, higgs and exl2 do")
+    if not (isinstance(bits, int | float) and MIN_BITS <= bits <= MAX_BITS):
+        raise PackweightError(f"{format} takes bits from {MIN_BITS} to {MAX_BITS}, not {bits!r}")
+    if format == "gguf":
+        return next(mix for limit, mix in _NEAREST_MIXES.items() if bits < limit)
+    return f"higgs{min(int(bits), 4)}" if format == "higgs" else format
+
+
+def takes_feedback(format: str) -> bool:
+    return format.startswith(("higgs", "exl2")) or (is_gguf(format) and format not in FLOAT_BLOCKS)
+
+
 def recipe_name(format: str) -> str:
     """The name of a format or a mix that can be written, in lower case."""
-    if isinstance(format, str) and format.lower() in _MIXES:
+    if isinstance(format, str) and format.lower() in (*_MIXES, *BUDGETED):
         return format.lower()
     try:
         name = format_name(format)
     except PackweightError as error:
         mixes = ", ".join(mix for mix in _MIXES if mix not in GGUF_BLOCKS)
-        raise PackweightError(f"{error}; for a whole model there are also {mixes}") from None
+        raise PackweightError(
+            f"{error}; for a whole model there are also {mixes}, and gguf and higgs with bits"
+        ) from None
     if name in GGUF_BLOCKS:
         check_writable(name)
     return name
 
 
 def is_gguf(format: str) -> bool:
-    return any(recipe_name(format) in names for names in (_MIXES, GGUF_BLOCKS, FLOAT_BLOCKS))
+    return any(recipe_name(format) in names for names in (["gguf"], _MIXES, GGUF_BLOCKS, FLOAT_BLOCKS))
 
 
 def fitting_type(name: str, columns: int) -> str:

@@ -4,6 +4,8 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,11 +14,27 @@ from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
 from packweight.tensor import PackedTensor
 
+if TYPE_CHECKING:
+    from packweight.quantizer.calibration.study import Study
+
 FLOAT_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 Tensors = Iterable[tuple[str, Tensor]]
-# Told how many values are done, and how many there are.
-Report = Callable[[int, int], None]
+# Told the stage, how many of its steps are done, and how many there are.
+Report = Callable[[str, int, int], None]
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """Reports to nobody."""
+
+
+@dataclass(frozen=True)
+class Job:
+    checkpoint: Checkpoint
+    format: str
+    bits: float | None = None
+    study: "Study | None" = None
+    report: Report = silent
 
 
 def stored_tensors(checkpoint: Checkpoint, names: dict[str, str] | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -26,14 +44,16 @@ def stored_tensors(checkpoint: Checkpoint, names: dict[str, str] | None = None) 
         checkpoint.release(name)
 
 
-def reported(tensors: Tensors, checkpoint: Checkpoint, report: Report) -> Iterator[tuple[str, Tensor]]:
-    done, total = 0, sum(math.prod(info.shape) for info in checkpoint.tensors.values())
-    report(done, total)
+def reported(
+    tensors: Tensors, checkpoint: Checkpoint, report: Report, stage: str = "quantizing"
+) -> Iterator[tuple[str, Tensor]]:
+    stage, done, total = f"{stage} (%)", 0, sum(math.prod(info.shape) for info in checkpoint.tensors.values())
+    report(stage, 0, 100)
     for name, tensor in tensors:
         yield name, tensor
         done += tensor.numel()
-        report(min(done, total), total)
-    report(total, total)
+        report(stage, min(100 * done // max(total, 1), 100), 100)
+    report(stage, 100, 100)
 
 
 @contextlib.contextmanager

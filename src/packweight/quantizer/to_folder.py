@@ -2,89 +2,94 @@
 
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from packweight.checkpoints.base import Checkpoint
+from packweight.checkpoints.folder.files import read_json
 from packweight.checkpoints.folder.writing import FolderWriter
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.errors import PackweightError
 from packweight.models.gguf import comfy
+from packweight.quantizer import ranks
+from packweight.quantizer.budget import fit_tensors
+from packweight.quantizer.planning import Choice, pack
 from packweight.quantizer.streaming import (
     FLOAT_DTYPES,
-    Report,
+    Job,
     blaming,
     dense,
     reported,
     stored_tensors,
     warn_of_no_matrix,
 )
-from packweight.tensor import PackedTensor, quantize
+from packweight.tensor import PackedTensor
 
 # Without a model, only its name says that a matrix is a table or a router and not a linear layer.
 _NOT_LINEAR = re.compile(r"(embed(ding)?s?|embed_\w+|embd|embedding_table|wte|wpe|shared|bias|norm|\.gate)\.weight$")
 
 
-def write_folder(checkpoint: Checkpoint, output: Path, format: str, options: dict[str, Any], report: Report) -> None:
+def write_folder(job: Job, output: Path) -> None:
+    (_write_model if is_transformers(job.checkpoint) else _write_tensors)(job, output)
+    if job.format == "higgs" and "packweight" in read_json(output / "config.json").get("quantization_config", {}):
+        warnings.warn(f"no other runtime can express this mix, so only packweight reads {output}", stacklevel=2)
+
+
+def is_transformers(checkpoint: Checkpoint) -> bool:
     if isinstance(checkpoint, GGUFCheckpoint):
-        is_model = "token_embd.weight" in checkpoint.tensors or "model_type" in str(checkpoint.metadata.get("config"))
-    else:
-        is_model = "model_type" in checkpoint.metadata
-    (_write_model if is_model else _write_tensors)(checkpoint, output, format, options, report)
+        return "token_embd.weight" in checkpoint.tensors or "model_type" in str(checkpoint.metadata.get("config"))
+    return "model_type" in checkpoint.metadata
 
 
-def _write_model(checkpoint: Checkpoint, output: Path, format: str, options: dict[str, Any], report: Report) -> None:
+def _write_model(job: Job, output: Path) -> None:
     from packweight.models.assemble import build_skeleton
     from packweight.models.folder.writing import ModelWriter
     from packweight.models.tokenizer import load_tokenizer
-    from packweight.quantizer.planning import Plan, plan_model
     from packweight.quantizer.sources import checked_model
-    from packweight.quantizer.weights import find_weights
+    from packweight.quantizer.transformers_model import plan_checkpoint, quantized_tensors
 
-    model, target = checked_model(checkpoint), FLOAT_DTYPES.get(format)
+    checkpoint = job.checkpoint
+    model, target = checked_model(checkpoint), FLOAT_DTYPES.get(job.format)
     config = model.config
     stated = config.dtype if config.dtype in FLOAT_DTYPES.values() else torch.bfloat16
-    skeleton = build_skeleton(config)
-    config.dtype = dtype = target or stated
-    weights = find_weights(skeleton)
-    plan = Plan({}, [], []) if target else plan_model(skeleton, weights, format, options)
-    if not target and not plan.choices:
-        raise PackweightError(f"{checkpoint.path} has no weight that {format} can hold; nf4 takes any shape")
-    if plan.misfits:
-        warnings.warn(
-            f"{len(plan.misfits)} weights, such as {plan.misfits[0]}, stay dense: their rows do not fit {format}",
-            stacklevel=2,
-        )
-    generation = model.generation_config() if skeleton.can_generate() else None
-    with ModelWriter(output, config, None if target else format, generation) as writer:
+    generation = model.generation_config() if build_skeleton(config).can_generate() else None
+
+    def unpacked() -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in reported(model.tensors, checkpoint, job.report):
+            with blaming(checkpoint, name):
+                stored = dense(tensor, target or (stated if isinstance(tensor, PackedTensor) else None))
+            yield name, stored
+
+    tensors = unpacked() if target else quantized_tensors(job, unpacked(), *plan_checkpoint(job, config))
+    config.dtype = target or stated
+    format = None if target else job.format
+    with ranks.on_first(ModelWriter, output, config, format, generation, format == "higgs") as writer:
         try:
             load_tokenizer(checkpoint.path).save_pretrained(writer.folder)
         except PackweightError as error:
             warnings.warn(f"{output} gets no tokenizer: {error}", stacklevel=2)
-        for name, tensor in reported(model.tensors, checkpoint, report):
-            with blaming(checkpoint, name):
-                stored = dense(tensor, dtype if isinstance(tensor, PackedTensor) else target)
-                if choice := plan.choices.get(name):
-                    transposed = weights[name].transposed
-                    stored = quantize(stored.mT if transposed else stored, choice.format, **choice.options)
-                    stored = stored.mT if transposed else stored
-            writer.add(name, stored)
+        for name, tensor in tensors:
+            writer.add(name, tensor)
 
 
-def _write_tensors(checkpoint: Checkpoint, output: Path, format: str, options: dict[str, Any], report: Report) -> None:
+def _write_tensors(job: Job, output: Path) -> None:
     """A diffusers model or bare tensors, which keep their names."""
-    target, packed = FLOAT_DTYPES.get(format), 0
-    writer = FolderWriter(output, {} if isinstance(checkpoint, GGUFCheckpoint) else checkpoint.metadata)
+    checkpoint, target, packed = job.checkpoint, FLOAT_DTYPES.get(job.format), 0
+    uniform, chosen = Choice(job.format, {} if job.bits is None else {"bits": job.bits}), {}
+    if job.format == "higgs":
+        chosen = fit_tensors(job, lambda: (item for item in stored_tensors(checkpoint) if _is_linear(*item)))
+    config = {} if isinstance(checkpoint, GGUFCheckpoint) else checkpoint.metadata
+    writer = ranks.on_first(FolderWriter, output, config, extended=job.format == "higgs")
     writer.biased = {name.removesuffix(".bias") for name in checkpoint.tensors if name.endswith(".bias")}
     with writer:
-        for name, tensor in reported(stored_tensors(checkpoint), checkpoint, report):
+        for name, tensor in reported(stored_tensors(checkpoint), checkpoint, job.report):
             with blaming(checkpoint, name):
                 stored = dense(tensor, target or (torch.bfloat16 if isinstance(tensor, PackedTensor) else None))
                 if not target and _is_linear(name, stored):
-                    stored, packed = quantize(stored, format, **options), packed + 1
+                    stored, packed = ranks.share(stored, pack, chosen.get(name, uniform)), packed + 1
             writer.add(name, stored)
         if not target and not packed:
             warn_of_no_matrix(checkpoint)

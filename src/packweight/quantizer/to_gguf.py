@@ -1,10 +1,10 @@
 """Quantizes a checkpoint of any kind into a GGUF file, a tensor at a time."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,10 +18,13 @@ from packweight.errors import PackweightError
 from packweight.formats.encode import encode
 from packweight.formats.matrix import PackedMatrix
 from packweight.models.gguf import comfy
-from packweight.quantizer.recipes import layer_count, plan_formats
+from packweight.quantizer import ranks
+from packweight.quantizer.budget import fit_tensors
+from packweight.quantizer.planning import Choice
+from packweight.quantizer.recipes import layer_count, nearest_recipe, plan_formats
 from packweight.quantizer.streaming import (
     FLOAT_DTYPES,
-    Report,
+    Job,
     Tensors,
     blaming,
     dense,
@@ -30,6 +33,9 @@ from packweight.quantizer.streaming import (
     warn_of_no_matrix,
 )
 from packweight.tensor import PackedTensor
+
+if TYPE_CHECKING:
+    from packweight.quantizer.calibration.study import Study
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _SLAB_VALUES = 1 << 23
@@ -53,25 +59,38 @@ class _Content:
     ends: Mapping[str, str] = field(default_factory=dict)  # the names of the embedding and the head
     # The type of a tensor that is not quantized. None leaves it as it is.
     plain_dtype: Callable[[str, Tensor], torch.dtype | None] = lambda name, tensor: None
+    # Set for a calibrated model, whose statistics go by its parameters' names.
+    model_config: Any = None
+    own_name: Callable[[str], str] = lambda name: name
+
+    def packed_shape(self, name: str, tensor: Tensor) -> Sequence[int] | None:
+        return self.matrix_shape(name, tensor.shape) if tensor.is_floating_point() and tensor.numel() else None
 
 
-def write_gguf(checkpoint: Checkpoint, output: Path, format: str, imatrix: Path | None, report: Report) -> None:
+def write_gguf(job: Job, output: Path, imatrix: Path | None) -> None:
+    checkpoint, format = job.checkpoint, nearest_recipe(job.format, job.bits)
     importance = read_importance(imatrix) if imatrix else {}
-    content = _content(checkpoint, format)
+    content = _of_transformers(checkpoint, own_names=True) if job.study else _content(checkpoint, format)
+    budgeted = _budgeted_types(job, content, format)
     keys = {key: value for key, value in content.keys.items() if not key.startswith("quantize.")}
     keys |= file_type_keys(format)
     if imatrix:
         keys |= {"quantize.imatrix.file": imatrix.name, "quantize.imatrix.entries_count": len(importance)}
     planned = []
-    with GGUFWriter(output, keys) as writer:
-        for name, tensor in reported(content.tensors, checkpoint, report):
-            shape = content.matrix_shape(name, tensor.shape) if tensor.is_floating_point() and tensor.numel() else None
+    with ranks.on_first(GGUFWriter, output, keys) as writer:
+        for name, tensor in reported(content.tensors, checkpoint, job.report):
+            shape = content.packed_shape(name, tensor)
             shapes = {name: shape} if shape else {}
             plan = plan_formats(format, shapes, content.config, has_importance=bool(imatrix), **content.ends)
             with blaming(checkpoint, name):
                 if shape and plan:
                     planned.append(name)
-                    stored = _packed(tensor, shape, plan[name], importance.get(name))
+                    own_name = content.own_name(name)
+                    target = budgeted.get(own_name, plan[name])
+                    if job.study and target not in FLOAT_DTYPES and job.study.calibration(own_name) is not None:
+                        stored = _calibrated(job.study, content, name, tensor, target)
+                    else:
+                        stored = ranks.share(tensor, _packed, shape, target, importance.get(name))
                 else:
                     stored = _plain(tensor, content.plain_dtype(name, tensor))
             writer.add(name, stored)
@@ -79,6 +98,27 @@ def write_gguf(checkpoint: Checkpoint, output: Path, format: str, imatrix: Path 
             warn_of_no_matrix(checkpoint)
         elif imatrix:
             _check_coverage(imatrix, importance, [name for name in planned if name not in content.ends.values()])
+
+
+def _budgeted_types(job: Job, content: _Content, recipe: str) -> dict[str, str]:
+    """The types that a budget chooses, under `content.own_name`. A study is measured on the way."""
+    if job.study:
+        from packweight.quantizer.transformers_model import plan_checkpoint
+
+        choices = plan_checkpoint(job, content.model_config)[0].choices
+        return {name: choice.format for name, choice in choices.items()} if job.bits else {}
+    if job.bits is None:
+        return {}
+
+    def matrices() -> Iterator[tuple[str, Tensor]]:
+        with warnings.catch_warnings(action="ignore"):  # they have been given once
+            again = _content(job.checkpoint, recipe)
+        for name, tensor in again.tensors:
+            shape = again.packed_shape(name, tensor)
+            if shape and name not in again.ends.values() and plan_formats(recipe, {name: shape}, {}):
+                yield name, tensor.reshape(shape)
+
+    return {name: choice.format for name, choice in fit_tensors(job, matrices).items()}
 
 
 def _packed(tensor: Tensor, shape: Sequence[int], format: str, importance: Tensor | None) -> Tensor:
@@ -101,6 +141,14 @@ def _packed(tensor: Tensor, shape: Sequence[int], format: str, importance: Tenso
     ]
     rows = torch.cat([piece.rows for piece in pieces]).view(*shape[:-1], -1)
     return PackedTensor([PackedMatrix(pieces[0].layout, rows)], tensor.shape)
+
+
+def _calibrated(study: "Study", content: _Content, name: str, tensor: Tensor, format: str) -> Tensor:
+    from packweight.models.gguf.weights import column_order
+
+    own_name = content.own_name(name)
+    order = None if own_name == name else column_order(content.model_config, own_name, tensor.shape[-1])
+    return study.pack(own_name, dense(tensor), Choice(format, {}), name, order)
 
 
 def _plain(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -144,8 +192,9 @@ def _of_llama_cpp(keys: dict[str, Any], tensors: Tensors, values: Mapping[str, A
     return _Content(keys, tensors, lambda name, shape: shape if is_matrix(name, shape) else None, config, ends)
 
 
-def _of_transformers(checkpoint: Checkpoint) -> _Content:
+def _of_transformers(checkpoint: Checkpoint, own_names: bool = False) -> _Content:
     from packweight.models.assemble import build_skeleton
+    from packweight.models.gguf.config import entry_for
     from packweight.models.gguf.export_model import export_model, tokenizer_keys
     from packweight.quantizer.sources import checked_model
     from packweight.quantizer.weights import find_weights
@@ -157,7 +206,13 @@ def _of_transformers(checkpoint: Checkpoint) -> _Content:
     export = export_model(config, unpacked)
     keys = export.keys | {"general.name": _model_name(checkpoint.path)} | tokenizer_keys(config, checkpoint.path)
     if export.converted:
-        return _of_llama_cpp(keys, export.tensors, keys, tied=config.tie_word_embeddings)
+        content = _of_llama_cpp(keys, export.tensors, keys, tied=config.tie_word_embeddings)
+        entry = entry_for(config)
+        return (
+            replace(content, model_config=config, own_name=lambda name: entry.model_name(name) or name)
+            if own_names
+            else content
+        )
     skeleton = build_skeleton(config)
     kinds = {
         slot.name: weight.kind
@@ -168,7 +223,9 @@ def _of_transformers(checkpoint: Checkpoint) -> _Content:
     ends = {kind: name for name, kind in kinds.items() if kind in ("embedding", "head")}
     facts = config.get_text_config().to_dict()
     facts["num_hidden_layers"] = layer_count(kinds, facts)
-    return _Content(keys, export.tensors, lambda name, shape: shape if name in kinds else None, facts, ends)
+    return _Content(
+        keys, export.tensors, lambda name, shape: shape if name in kinds else None, facts, ends, model_config=config
+    )
 
 
 def _of_diffusion(checkpoint: Checkpoint, format: str, keys: dict[str, Any] | None = None) -> _Content:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -58,13 +58,22 @@ class Weight:
 
     def matrix(self) -> Tensor:
         value = self.parameter.detach()
-        dense = value.dequantize() if isinstance(value, PackedTensor) else value
-        return dense.mT.contiguous() if self.transposed else dense.reshape(self.shape)
+        return self.as_matrix(value.dequantize() if isinstance(value, PackedTensor) else value)
+
+    def as_matrix(self, value: Tensor) -> Tensor:
+        return value.mT if self.transposed else value.reshape(self.shape)
+
+    def as_parameter(self, packed: PackedTensor) -> PackedTensor:
+        return PackedTensor(packed.parts, self.parameter.shape, packed.dtype, transposed=self.transposed)
 
     def assign(self, packed: PackedTensor) -> None:
         """Replace the parameter with the packed form of `matrix()`."""
-        value = PackedTensor(packed.parts, self.parameter.shape, packed.dtype, transposed=self.transposed)
-        assign(self.slots, value, requires_grad=False)
+        assign(self.slots, self.as_parameter(packed), requires_grad=False)
+
+
+def by_slot(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """A checkpoint may hold a tied weight under any of its names."""
+    return {slot.name: weight for weight in weights.values() for slot in weight.slots}
 
 
 def assign(slots: list[Slot], value: Tensor, requires_grad: bool) -> None:
@@ -82,6 +91,8 @@ def parameter_slots(model: nn.Module) -> list[list[Slot]]:
         )
     slots: dict[int, list[Slot]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
+        if hasattr(parameter, "device_mesh"):
+            raise PackweightError(f"{name} is split among ranks; quantize or dequantize the model before splitting it")
         path, _, attribute = name.rpartition(".")
         slots.setdefault(id(parameter), []).append(Slot(name, model.get_submodule(path), attribute))
     return list(slots.values())

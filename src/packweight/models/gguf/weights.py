@@ -12,6 +12,7 @@ from packweight.models.assemble import pack_floats
 from packweight.models.gguf.config import entry_for
 from packweight.models.gguf.entry import Architecture, layer_number
 from packweight.models.gguf.rope import ROPE_TENSORS, head_size
+from packweight.models.gguf.transforms import VALUE_HEAD_COLUMNS
 from packweight.tensor import PackedTensor
 
 # What some converters store as one tensor, joined by rows.
@@ -112,6 +113,12 @@ def _unfuse(name: str, tensor: Tensor, entry: Architecture, config: Any) -> Iter
         raise PackweightError("it has too few rows")
     names = [name.replace(kind, part) for part in _FUSED[kind]]
     return zip(names, tensor.split([rows - sum(later), *later], dim), strict=True)
+
+
+def column_order(config: Any, name: str, columns: int) -> Tensor | None:
+    """The model's input for each of the file's columns, for the few weights in which they differ."""
+    moved = VALUE_HEAD_COLUMNS in entry_for(config).transforms_of(name)
+    return VALUE_HEAD_COLUMNS.write(torch.arange(columns), config) if moved else None
 
 
 def export_tensors(config: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

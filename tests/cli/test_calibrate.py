@@ -1,0 +1,48 @@
+import pytest
+import torch
+from support import relative_error
+
+import packweight as pw
+
+TEXT = "It was the best of times, it was the worst of times; it was the age of wisdom.\n" * 12
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*gets no tokenizer")
+
+
+def test_a_text_file_calibrates_in_any_encoding(run, tiny, tmp_path):
+    (plain := tmp_path / "plain.txt").write_text(TEXT)
+    (wide := tmp_path / "wide.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+    losses, ids = {}, torch.tensor([tiny.tokenizer.encode(TEXT[:100])])
+    for name, text in (("plain", plain), ("wide", wide), ("none", "none")):
+        output = tmp_path / f"{name}.gguf"
+        result = run("quantize", tiny.path, output, "--format", "gguf", "--bits", 5, "--calibration", text)
+        assert result.status == 0
+        assert ("measuring sensitivities" in result.err) == (name != "none")
+        with torch.no_grad():
+            losses[name] = relative_error(pw.from_pretrained(output)(ids).logits, tiny.model(ids).logits)
+    assert losses["plain"] == losses["wide"] < 0.7 * losses["none"]
+
+
+def test_a_loaded_model_finds_its_own_tokenizer(tiny, tmp_path):
+    (path := tmp_path / "text.txt").write_text(TEXT)
+    models = [
+        pw.quantize_model(pw.from_pretrained(tiny.path), "q4_0", calibration=given)
+        for given in (path, str(path), TEXT, None)
+    ]
+    weights = [model.model.layers[0].mlp.up_proj.weight.dequantize() for model in models]
+    assert [weight.equal(weights[0]) for weight in weights] == [True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--format", "gguf"], "needs bits"),
+        (["--format", "gguf", "--bits", "2.5"], "at least 4.5 bits"),
+        (["--format", "q4_0", "--calibration", "no such file.txt"], "cannot read the text file"),
+        (["--format", "q4_0", "--save-imatrix", "imatrix.gguf"], "need a --calibration"),
+        (["--format", "q4_0", "--calibration", "self", "--imatrix", "imatrix.gguf"], "not both"),
+    ],
+)
+def test_refusals(refusal, tiny, tmp_path, flags, message):
+    assert message in refusal("quantize", tiny.path, tmp_path / "x.gguf", *flags)
+    assert not list(tmp_path.iterdir())

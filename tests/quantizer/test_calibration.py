@@ -1,0 +1,220 @@
+import copy
+import shutil
+
+import pytest
+import torch
+from support import DATA, relative_error
+from tiny_models import packed_formats, tiny_model
+
+import packweight as pw
+from packweight.checkpoints.gguf.importance import read_importance
+from packweight.checkpoints.source import open_checkpoint
+from packweight.quantizer.calibration import moments
+from packweight.quantizer.calibration.samples import Request
+from packweight.quantizer.calibration.study import studying_model
+from packweight.quantizer.convert import quantize_checkpoint
+from packweight.quantizer.size import block_bits_per_weight
+from packweight.quantizer.weights import find_weights
+
+TEXT, OTHER_TEXT = torch.randint(3, 96, (2, 20, 32), generator=torch.Generator().manual_seed(0))
+SHORT = {"max_position_embeddings": 32}
+FEW = {"calibration_tokens": 512}
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(gets no tokenizer|already quantized|another type)")
+
+
+@torch.no_grad()
+def divergence(model, reference):
+    with pw.precision("exact"):
+        got, expected = (each(OTHER_TEXT).logits.double().log_softmax(-1) for each in (model, reference))
+    return float((expected.exp() * (expected - got)).sum(-1).mean())
+
+
+def saved(folder, model_type="llama", **changes):
+    model = tiny_model(model_type, **SHORT | changes)
+    model.save_pretrained(folder / "source")
+    return model
+
+
+def contents(path):
+    return {file.name: file.read_bytes() for file in path.iterdir()} if path.is_dir() else path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format"),
+    [("llama", "q4_0"), ("llama", "exl2"), ("gpt2", "higgs3"), ("qwen2_moe", "iq4_nl"), ("gpt_oss", "higgs3")],
+)
+def test_calibration_brings_a_live_model_closer_on_other_text(model_type, format):
+    model = tiny_model(model_type, **SHORT).train()
+    plain, calibrated = (
+        pw.quantize_model(copy.deepcopy(model), format, skip="lm_head", calibration=text) for text in (None, TEXT)
+    )
+    assert calibrated.training
+    assert all(parameter.grad is None for parameter in calibrated.parameters())
+    assert divergence(calibrated.eval(), model.eval()) < 0.85 * divergence(plain.eval(), model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format", "output"),
+    [("llama", "higgs3", "x"), ("gpt2", "q4_0", "x.gguf"), ("granitemoe", "q4_0", "x.gguf"), ("mixtral", "exl2", "x")],
+)
+@pytest.mark.filterwarnings("ignore:.*layers dense")
+def test_sampled_text_brings_a_checkpoint_closer(model_type, format, output, tmp_path):
+    model, losses = saved(tmp_path, model_type), []
+    for options in ({}, {"calibration": "self", **FEW}):
+        quantize_checkpoint(tmp_path / "source", tmp_path / output, format, force=True, **options)
+        losses.append(divergence(pw.from_pretrained(tmp_path / output), model))
+    assert losses[1] < 0.9 * losses[0]
+    assert {path.name for path in tmp_path.iterdir()} == {"source", output}
+
+
+def test_moments_are_those_of_the_inputs_and_shared_with_them(monkeypatch):
+    monkeypatch.setattr(moments, "_BATCH_TOKENS", 200)
+    model, seen = tiny_model("llama", intermediate_size=800, **SHORT), []
+    layer = "model.layers.0.mlp.{}_proj.weight"
+    model.model.layers[0].mlp.down_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0].flatten(0, 1)))
+    with studying_model(model, Request.of(TEXT), None) as study:
+        study.measure(sensitivities=False)
+        assert study.calibration(layer.format("gate")) is study.calibration(layer.format("up"))
+        spans = study.calibration(layer.format("down")).spans
+        assert len(seen) == 3
+        for span, inputs in zip(spans, torch.cat(seen).split(512, dim=1), strict=True):
+            assert relative_error(span, inputs.T @ inputs) < 1e-5
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_probes_predict_what_noise_in_a_layer_costs(model_type):
+    model = tiny_model(model_type, num_hidden_layers=2, **SHORT)
+    with studying_model(model, Request.of(TEXT), None) as study:
+        study.measure(sensitivities=True)
+        for name in [name for name in find_weights(model) if ".1.mlp" in name]:
+            probe, noisy = study.probe(name), copy.deepcopy(model)
+            weight = noisy.get_parameter(name).data
+            weight += 0.05 * torch.randn_like(weight) * weight.square().mean(-1, keepdim=True).sqrt()
+            predicted = probe.costs @ probe.inputs.float().square().mean(dim=1) * 0.05**2
+            assert 0.6 < predicted / divergence(noisy, model) < 1.6
+
+
+@pytest.mark.parametrize(("format", "bits"), [("gguf", 4.9), ("higgs", 6.6), ("exl2", 4.25)])
+@pytest.mark.filterwarnings("error:.*layers dense", "ignore:.*only packweight reads")
+def test_the_budget_goes_to_the_layers_that_matter(format, bits, tmp_path):
+    model = tiny_model("llama", hidden_size=256, intermediate_size=256, **SHORT)
+    block = model.model.layers[0]
+    block.mlp.down_proj.weight.data *= 1e-3
+    with torch.inference_mode():
+        pw.quantize_model(model, format, bits=bits, **FEW)
+    attention, mlp = (
+        [layer.weight for layer in part.children() if hasattr(layer, "weight")] for part in (block.self_attn, block.mlp)
+    )
+    assert min(weight.nbytes for weight in attention) > max(weight.nbytes for weight in mlp)
+    pw.save(model, path := tmp_path / f"x.{format}")
+    assert bits - 0.3 < block_bits_per_weight(open_checkpoint(path).tensors) <= bits
+
+
+@pytest.mark.parametrize(("format", "bits"), [("gguf", 5.5), ("higgs", 5.5), ("exl2", 4.5)])
+def test_the_experts_of_a_checkpoint_keep_to_the_budget(format, bits, tmp_path, recwarn):
+    model = saved(tmp_path, "qwen3_moe", moe_intermediate_size=64, norm_topk_prob=True)
+    path = quantize_checkpoint(tmp_path / "source", tmp_path / f"x.{format}", format, bits=bits, **FEW)
+    assert bits - 0.5 < block_bits_per_weight(open_checkpoint(path).tensors) <= bits
+    assert divergence(pw.from_pretrained(path), model) < 0.02
+    assert any("only packweight reads" in str(warning.message) for warning in recwarn) == (format == "higgs")
+
+
+def test_a_module_that_reads_no_text_shares_its_budget_by_size():
+    model = torch.nn.Sequential(torch.nn.Linear(256, 8), torch.nn.Linear(256, 512))
+    with pytest.warns(UserWarning, match="all layers count alike"):
+        pw.quantize_model(model, "gguf", bits=4.6)
+    assert packed_formats(model) == {"0.weight": "q8_0", "1.weight": "q4_k"}
+
+
+@pytest.mark.parametrize(("format", "output"), [("gguf", "x.gguf"), ("exl2", "x")])
+def test_an_interrupted_run_resumes_and_writes_the_same_bytes(format, output, tmp_path, monkeypatch):
+    monkeypatch.setattr(moments, "_BATCH_TOKENS", 64)
+    saved(tmp_path)
+    steps = []
+
+    def run(stop=None):
+        def report(stage, done, total):
+            steps.append((stage, done))
+            if stop and stage.startswith(stop) and done > 0.6 * total:
+                raise KeyboardInterrupt
+
+        steps.clear()
+        options = {"bits": 5.5, "calibration_tokens": 128, "report": report}
+        return quantize_checkpoint(tmp_path / "source", tmp_path / output, format, **options)
+
+    expected = contents(run())
+    (tmp_path / output).rename(tmp_path / "first")
+    finished = set()
+    for stage in ("making", "sampling", "measuring inputs", "measuring sensitivities", "choosing", "quantizing"):
+        with pytest.raises(KeyboardInterrupt):
+            run(stage)
+        assert not (tmp_path / output).exists()
+        assert not finished & {"sampling text", "measuring inputs"} & set(dict(steps))
+        finished |= set(dict(steps)) - {steps[-1][0]}
+    monkeypatch.setattr("packweight.quantizer.budget._measured_losses", lambda *_: pytest.fail("measured again"))
+    assert contents(run()) == expected
+    assert {path.name for path in tmp_path.iterdir()} == {"source", "first", output}
+
+
+def test_kept_statistics_serve_another_format_but_no_other_model_or_seed(tmp_path):
+    saved(tmp_path)
+
+    def measures(format, **options):
+        stages = set()
+        options |= {"statistics": tmp_path / "kept", "force": True, "report": lambda stage, *_: stages.add(stage)}
+        quantize_checkpoint(tmp_path / "source", tmp_path / "x.gguf", format, calibration="self", **FEW, **options)
+        return "measuring inputs" in stages
+
+    assert measures("q4_0")
+    assert not measures("q5_0")
+    assert measures("q5_0", seed=1)
+    shutil.rmtree(tmp_path / "source")
+    saved(tmp_path)
+    assert measures("q5_0")
+
+
+def test_statistics_follow_the_columns_that_gguf_moves(tmp_path):
+    source, name, seen = DATA / "gguf/converted/qwen35.gguf", "model.layers.0.linear_attn.out_proj", []
+    model = pw.dequantize_model(pw.from_pretrained(source))
+    with model.get_submodule(name).register_forward_hook(lambda _, x, y: seen.extend([x[0], y])), torch.no_grad():
+        model(OTHER_TEXT % model.config.vocab_size)
+    errors = []
+    for options in ({}, {"calibration": TEXT % model.config.vocab_size}):
+        path = quantize_checkpoint(source, tmp_path / "x.gguf", "q4_0", force=True, **options)
+        weight = pw.from_pretrained(path).get_submodule(name).weight
+        errors.append(relative_error(seen[0] @ weight.dequantize().T, seen[1]))
+    assert errors[1] < errors[0]  # with the statistics in the wrong order, feedback does harm
+
+
+def test_the_importance_matrix_has_the_entries_of_llama_imatrix(tmp_path):
+    source, written = DATA / "gguf/models/mixtral.gguf", tmp_path / "imatrix.gguf"
+    options = {"calibration": "self", "calibration_tokens": 64, "save_imatrix": written}
+    quantize_checkpoint(source, tmp_path / "x.gguf", "q4_0", **options)
+    ours, theirs = read_importance(written), read_importance(DATA / "gguf/imatrix/mixtral.imatrix.gguf")
+    assert ours.keys() == {name for name in theirs if "gate_inp" not in name}
+    for name, values in ours.items():
+        assert values.shape == theirs[name].shape
+        assert 0.5 < values.mean() / theirs[name].mean() < 2
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "message"),
+    [
+        ("gguf", {}, "needs bits"),
+        ("gguf", {"bits": 3.0}, "at least 4.5 bits"),
+        ("higgs", {"bits": float("nan")}, "takes bits from"),
+        ("nf4", {"calibration": "self"}, "takes no calibration"),
+        ("q4_0", {"calibration": "Some words. " * 99}, "needs tokenizer="),
+        ("q4_0", {"calibration": "missing.txt"}, "cannot read"),
+        ("q4_0", {"calibration": TEXT + 90}, "outside the model's vocabulary"),
+        ("q4_0", {"calibration": TEXT[0, :5]}, "only 5 tokens"),
+        ("q4_0", {"calibration": TEXT.float()}, "is text"),
+        ("q4_0", {"calibration_tokens": 100}, "needs a calibration"),
+    ],
+)
+def test_a_refusal_leaves_the_model_as_it_was(format, options, message):
+    model = tiny_model("llama", **SHORT)
+    with pytest.raises(pw.PackweightError, match=message):
+        pw.quantize_model(model, format, **options)
+    assert not packed_formats(model)
