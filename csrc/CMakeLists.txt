@@ -10,7 +10,7 @@ function(add_instruction_set name)
   target_compile_definitions(kernels PRIVATE PW_HAS_${capitals})
 endfunction()
 
-add_instruction_set(portable -O2)
+add_instruction_set(portable $<$<NOT:$<CONFIG:Debug>>:-O2>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns about its own AVX-512 headers.

@@ -47,10 +47,10 @@ struct Upcoming {
 
 // Hardware prefetchers stop at page boundaries and keep too few lines in flight for one core to draw its share of
 // the bandwidth, so the loops ask for their bytes this far ahead.
-constexpr int kPrefetchDistance = 512;
+constexpr int kPrefetchDistance = 256;
 
-// One core draws about a tenth more bandwidth from two places in memory than from one.
-constexpr int kStreams = 2;
+// One core draws 10 to 20% more bandwidth from four places in memory than from one, and less again from eight.
+constexpr int kStreams = 4;
 
 // Sums are [token][16], and every loop adds to them.
 struct Decoder {

@@ -114,6 +114,10 @@ void gemv_task(const Job& job, const uint8_t* x, int64_t task, Workspace& worksp
   const Plan& plan = job.plan;
   const int64_t tiles = job.matrix.tile_count(), part = ceil_div(tiles, kStreams);
   const int64_t first = task * job.task_tiles, count = std::min(job.task_tiles, part - first);
+  // Another core read these outputs' memory last, and taking it back is slow.
+  for (int64_t tile = first; tile < tiles; tile += part) {
+    for (int64_t i = 0; i < count; ++i) __builtin_prefetch(job.y.at(0, (tile + i) * kTileRows), 1);
+  }
   float results[kStreams][kMostTaskTiles * kTileRows];
   for (int64_t i = 0; i < count; ++i) {
     float sums[kStreams][kTileRows] = {};
@@ -186,8 +190,8 @@ void multiply_pass(std::span<Job> jobs) {
     job.input_offset = twin ? twin->input_offset : input_bytes;
     preparations.add(twin ? 0 : job.tokens);
     if (!twin) input_bytes += job.tokens * job.plan.input_bytes(), input_values += job.tokens * job.plan.layout.columns;
-    if (is_direct(job)) {  // tasks of about 32 KB, small enough to even out the threads' ends
-      job.task_tiles = std::clamp<int64_t>(2048 / kStreams / job.plan.layout.row_bytes, 1, kMostTaskTiles);
+    if (is_direct(job)) {  // tasks of about 64 KB, small enough to even out the threads' ends
+      job.task_tiles = std::clamp<int64_t>(4096 / kStreams / job.plan.layout.row_bytes, 1, kMostTaskTiles);
       products.add(ceil_div(job.matrix.tile_count(), kStreams * job.task_tiles));
     } else {
       job.task_tiles = tiles_for_balance, job.task_tokens = share_of(job.tokens, 1);

@@ -59,14 +59,18 @@ constexpr int same_byte(int i) {
   return i / 4 * 4 + Byte;
 }
 
+// Byte `index` of each word, four times.
+PW_INLINE U8 repeat_byte(U32 words, int index) {
+  const U8 bytes = U8(words);
+  return index == 0   ? permute<same_byte<0>>(bytes, bytes)
+         : index == 1 ? permute<same_byte<1>>(bytes, bytes)
+         : index == 2 ? permute<same_byte<2>>(bytes, bytes)
+                      : permute<same_byte<3>>(bytes, bytes);
+}
+
 // Bits `first` to `first + 3` of each word, one to a byte, each at its old place within a byte.
 PW_INLINE U8 pick_bits(U32 words, int first) {
-  const U8 bytes = U8(words);
-  const U8 repeated = first < 8    ? permute<same_byte<0>>(bytes, bytes)
-                      : first < 16 ? permute<same_byte<1>>(bytes, bytes)
-                      : first < 24 ? permute<same_byte<2>>(bytes, bytes)
-                                   : permute<same_byte<3>>(bytes, bytes);
-  return repeated & U8(splat(0x08040201u << first % 8));
+  return repeat_byte(words, first / 8) & U8(splat(0x08040201u << first % 8));
 }
 
 // The same bits as bytes of all ones or all zeros.

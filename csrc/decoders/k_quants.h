@@ -6,53 +6,63 @@
 namespace packweight {
 namespace {
 
-// scales[16], qs[64], d, dmin
-struct Q2_K : IntegerCodes<256, 84, 16, 0, 3, true> {
-  static PW_INLINE U32 codes(const Block& b, int v) { return b.plane<2, 32>(16, v); }
-  static PW_INLINE F32 scale(const Block& b, int v) { return b.low_half(80) * to_float(b.from_byte(0, v / 16) & 15); }
+// D has d(block) and scales(block, g): the scales of four groups from g on, as signed bytes. With offsets, it also has
+// dmin and minima. The one-token loop uses these directly, which saves it a tenth of its instructions.
+template <class D, int Size, int Group, int Zero, int Reach, bool Offset = false>
+struct KQuant : IntegerCodes<256, Size, Group, Zero, Reach, Offset> {
+  static PW_INLINE F32 own_byte(U32 four, int v) { return to_float(I32(four << (24 - v / Group % 4 * 8)) >> 24); }
+  static PW_INLINE F32 scale(const Block& b, int v) { return D::d(b) * own_byte(D::scales(b, v / Group / 4 * 4), v); }
   static PW_INLINE F32 offset(const Block& b, int v) {
-    return -b.high_half(80) * to_float(b.from_byte(0, v / 16) >> 4 & 15);
+    return -D::dmin(b) * own_byte(D::minima(b, v / Group / 4 * 4), v);
   }
 };
 
+// scales[16], qs[64], d, dmin
+struct Q2_K : KQuant<Q2_K, 84, 16, 0, 3, true> {
+  static PW_INLINE U32 codes(const Block& b, int v) { return b.plane<2, 32>(16, v); }
+  static PW_INLINE U32 scales(const Block& b, int g) { return b.plane<4, 16>(0, g); }
+  static PW_INLINE U32 minima(const Block& b, int g) { return b.plane<4, 16>(0, g + 16); }
+  static PW_INLINE F32 d(const Block& b) { return b.low_half(80); }
+  static PW_INLINE F32 dmin(const Block& b) { return b.high_half(80); }
+};
+
 // hmask[32], qs[64], scales[12], d
-struct Q3_K : IntegerCodes<256, 110, 16, 4, 4> {
+struct Q3_K : KQuant<Q3_K, 110, 16, 4, 4> {
   static PW_INLINE U32 codes(const Block& b, int v) { return b.plane<2, 32>(32, v) | b.plane<1, 32>(0, v, 2); }
-  static PW_INLINE F32 scale(const Block& b, int v) {
-    const int group = v / 16, first = group / 4 * 4;
-    const U32 four = b.plane<4, 8>(96, first) | b.plane<2, 4>(104, first, 4);
-    return b.half(108) * to_float(I32(four >> 8 * (group % 4) & 255) - 32);
+  static PW_INLINE U32 scales(const Block& b, int g) {
+    return add_to_bytes(b.plane<4, 8>(96, g) | b.plane<2, 4>(104, g, 4), -32);
   }
+  static PW_INLINE F32 d(const Block& b) { return b.half(108); }
 };
 
 // d, dmin, scales[12]. The first four 6-bit scales, and then minima, have a byte each. The last four have their low
 // bits in bytes 8 to 11 and their high bits above the first four.
 struct SixBitScales {
-  static PW_INLINE F32 six_bits(const Block& b, int group, int is_minimum) {
+  static PW_INLINE U32 six_bits(const Block& b, int g, int is_minimum) {
     const U32 own = b.word(4 + 4 * is_minimum);
-    const U32 four = group < 4 ? own & 0x3f3f3f3f : b.plane<4, 4>(12, 4 * is_minimum) | (own >> 2 & 0x30303030);
-    return to_float(four >> 8 * (group % 4) & 255);
+    return g == 0 ? own & 0x3f3f3f3f : b.plane<4, 4>(12, 4 * is_minimum) | (own >> 2 & 0x30303030);
   }
-  static PW_INLINE F32 scale(const Block& b, int v) { return b.low_half(0) * six_bits(b, v / 32, 0); }
-  static PW_INLINE F32 offset(const Block& b, int v) { return -b.high_half(0) * six_bits(b, v / 32, 1); }
+  static PW_INLINE U32 scales(const Block& b, int g) { return six_bits(b, g, 0); }
+  static PW_INLINE U32 minima(const Block& b, int g) { return six_bits(b, g, 1); }
+  static PW_INLINE F32 d(const Block& b) { return b.low_half(0); }
+  static PW_INLINE F32 dmin(const Block& b) { return b.high_half(0); }
 };
 
 // d, dmin, scales[12], qs[128]
-struct Q4_K : IntegerCodes<256, 144, 32, 0, 15, true>, SixBitScales {
+struct Q4_K : KQuant<Q4_K, 144, 32, 0, 15, true>, SixBitScales {
   static PW_INLINE U32 codes(const Block& b, int v) { return b.plane<4, 32>(16, v); }
 };
 
 // d, dmin, scales[12], qh[32], qs[128]
-struct Q5_K : IntegerCodes<256, 176, 32, 16, 16, true>, SixBitScales {
+struct Q5_K : KQuant<Q5_K, 176, 32, 16, 16, true>, SixBitScales {
   static PW_INLINE U32 codes(const Block& b, int v) { return b.plane<4, 32>(48, v) | b.plane<1, 32>(16, v, 4); }
 };
 
 // ql[128], qh[64], scales[16], d
-struct Q6_K : IntegerCodes<256, 210, 16, 32, 32> {
+struct Q6_K : KQuant<Q6_K, 210, 16, 32, 32> {
   static PW_INLINE U32 codes(const Block& b, int v) { return b.plane<4, 64>(0, v) | b.plane<2, 32>(128, v, 4); }
-  static PW_INLINE F32 scale(const Block& b, int v) {
-    return b.half(208) * to_float(I32(b.word(192 + v / 64 * 4) << (24 - v / 16 % 4 * 8)) >> 24);
-  }
+  static PW_INLINE U32 scales(const Block& b, int g) { return b.word(192 + g); }
+  static PW_INLINE F32 d(const Block& b) { return b.half(208); }
 };
 
 }  // namespace

@@ -45,7 +45,7 @@ PW_INLINE void prefetch_part(const uint8_t* block, int part) {
   constexpr int kSize = kTileRows * D::kBytes;
   const uint8_t* start = block + kSize + kPrefetchDistance + part * (kSize / Parts);
   constexpr int kLines = ceil_div(kSize / Parts, 64);
-  PW_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(start + 64 * line);
+  PW_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(start + 64 * line, 0, 1);
 }
 
 // Calls add(block, done, totals, prefetch) for the blocks of each stream in turn. Whichever stream's turn it is,
@@ -73,8 +73,47 @@ PW_INLINE void for_each_block(const Span* spans, float* sums, auto add) {
 template <class D>
 constexpr int kJointSlices = kSlices == 1 || __is_base_of(NeedsAllRegisters, D) ? 1 : 2;
 
+// Adds up the groups of one block, for one slice.
+template <class D>
+struct BlockTotal {
+  F32 sum;
+
+  PW_INLINE void start(F32 before) { sum = before; }
+  PW_INLINE F32 after(const Block&, F32) const { return sum; }
+
+  PW_INLINE void add(const Block& block, int v, auto group, const GroupFacts& facts) {
+    const F32 scale = D::scale(block, v);
+    sum = fma(group.value(), scale * facts.scale, sum);
+    if constexpr (D::kShape.offset) sum = fma(centred_offset<D>(block, v, scale), splat(facts.sum), sum);
+  }
+};
+
+// Widening a 16-bit sum takes a multiplication anyway, so a K-quant's integer scale comes free, and d comes once.
+template <class D>
+  requires(kSums16 && requires(Block b) { D::scales(b, 0); } && !(D::kShape.offset && D::kZero != 0))
+struct BlockTotal<D> {
+  F32 scaled, minima;
+
+  PW_INLINE void start(F32) { scaled = minima = F32{}; }
+
+  PW_INLINE F32 after(const Block& block, F32 before) const {
+    const F32 sum = fma(scaled, D::d(block), before);
+    if constexpr (D::kShape.offset) return fma(minima, D::dmin(block) * (-1.0f / 0x01010101), sum);
+    return sum;
+  }
+
+  PW_INLINE void add(const Block& block, int v, auto group, const GroupFacts& facts) {
+    const int g = v / D::kShape.group;
+    const I16 scales = I16(repeat_byte(D::scales(block, g / 4 * 4), g % 4)) >> 8;
+    scaled = fma(to_float(total(group.sum, scales)), splat(facts.scale), scaled);
+    if constexpr (D::kShape.offset) {
+      minima = fma(to_float(I32(repeat_byte(D::minima(block, g / 4 * 4), g % 4))), splat(facts.sum), minima);
+    }
+  }
+};
+
 template <class D, int Group>
-PW_INLINE void add_group(const Block& block, int v, const RoundedGroup<Group>& x, F32* totals) {
+PW_INLINE void add_group(const Block& block, int v, const RoundedGroup<Group>& x, BlockTotal<D>* totals) {
   const Block codes = D::kValues > 64 ? block.afresh() : block;
   GroupSum<fills_bytes(D::kShape)> sums[kJointSlices<D>];
   PW_UNROLL for (auto& sum : sums) sum.start(x.facts, D::kZero);
@@ -88,33 +127,29 @@ PW_INLINE void add_group(const Block& block, int v, const RoundedGroup<Group>& x
       sums[slice].add(eight.high, high);
     }
   }
-  PW_UNROLL for (int slice = 0; slice < kJointSlices<D>; ++slice) {
-    const F32 scale = D::scale(block.slice(slice), v);
-    totals[slice] = fma(sums[slice].value(), scale * x.facts.scale, totals[slice]);
-    if constexpr (D::kShape.offset) {
-      totals[slice] = fma(centred_offset<D>(block.slice(slice), v, scale), splat(x.facts.sum), totals[slice]);
-    }
-  }
+  PW_UNROLL for (int slice = 0; slice < kJointSlices<D>; ++slice) totals[slice].add(block.slice(slice), v, sums[slice],
+                                                                                    x.facts);
 }
 
 template <class D>
 void integer_gemv(const Span* spans, const void* activations, float* sums) {
   constexpr int kGroup = D::kShape.group, kGroups = D::kValues / kGroup, kTurns = kSlices / kJointSlices<D>;
   const auto* x = static_cast<const RoundedGroup<kGroup>*>(activations);
-  for_each_block<D, kTurns * kGroups>(spans, sums,
-                                      [&](const Block& block, uint64_t done, F32* own, auto prefetch) PW_INLINE_LAMBDA {
-                                        for (int turn = 0; turn < rolled(kTurns); ++turn) {
-                                          const int slice = turn * kJointSlices<D>;
-                                          const auto* groups = anew(x + done / kGroup);
-                                          F32 joint[kJointSlices<D>];
-                                          PW_UNROLL for (int i = 0; i < kJointSlices<D>; ++i) joint[i] = own[slice + i];
-                                          PW_UNROLL for (int group = 0; group < kGroups; ++group) {
-                                            prefetch(turn * kGroups + group);
-                                            add_group<D>(block.slice(slice), group * kGroup, groups[group], joint);
-                                          }
-                                          PW_UNROLL for (int i = 0; i < kJointSlices<D>; ++i) own[slice + i] = joint[i];
-                                        }
-                                      });
+  for_each_block<D, kTurns * kGroups>(
+      spans, sums, [&](const Block& block, uint64_t done, F32* own, auto prefetch) PW_INLINE_LAMBDA {
+        for (int turn = 0; turn < rolled(kTurns); ++turn) {
+          const int slice = turn * kJointSlices<D>;
+          const auto* groups = anew(x + done / kGroup);
+          BlockTotal<D> joint[kJointSlices<D>];
+          PW_UNROLL for (int i = 0; i < kJointSlices<D>; ++i) joint[i].start(own[slice + i]);
+          PW_UNROLL for (int group = 0; group < kGroups; ++group) {
+            prefetch(turn * kGroups + group);
+            add_group<D>(block.slice(slice), group * kGroup, groups[group], joint);
+          }
+          PW_UNROLL for (int i = 0; i < kJointSlices<D>; ++i) own[slice + i] =
+              joint[i].after(block.slice(slice + i), own[slice + i]);
+        }
+      });
 }
 
 template <class D>

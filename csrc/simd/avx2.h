@@ -37,7 +37,7 @@ PW_INLINE V in_order(V sum) {
 PW_INLINE Sum dot(Sum sum, U32 codes, U32 x) {
   return in_order(sum + Sum(_mm256_maddubs_epi16(__m256i(codes), __m256i(x))));
 }
-PW_INLINE I32 total(Sum sum) { return I32(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+PW_INLINE I32 total(Sum sum, I16 factors = I16{} + 1) { return I32(_mm256_madd_epi16(__m256i(sum), __m256i(factors))); }
 
 // The multiplier wants one unsigned operand, so the codes' signs move to x.
 PW_INLINE I32 signed_dot(I32 sum, U32 codes, U32 x) {

@@ -26,7 +26,7 @@ PW_INLINE U32 lookup_or_zero(const void* table, U32 indices) { return lookup(tab
 PW_INLINE Sum dot(Sum sum, U32 codes, U32 x) {
   return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x)));
 }
-PW_INLINE I32 total(Sum sum) { return I32(sum); }
+PW_INLINE I32 total(Sum sum, I16 factors = I16{} + 1) { return I32(sum) * (I32(factors) >> 16); }
 
 }  // namespace
 }  // namespace packweight

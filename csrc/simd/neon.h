@@ -27,7 +27,7 @@ PW_INLINE U32 lookup(const void* table, U32 indices) {
 }
 PW_INLINE U32 lookup_or_zero(const void* table, U32 indices) { return lookup(table, indices & 0x8f8f8f8f); }
 PW_INLINE Sum dot(Sum sum, U32 codes, U32 x) { return Sum(vdotq_s32(int32x4_t(sum), int8x16_t(codes), int8x16_t(x))); }
-PW_INLINE I32 total(Sum sum) { return I32(sum); }
+PW_INLINE I32 total(Sum sum, I16 factors = I16{} + 1) { return I32(sum) * (I32(factors) >> 16); }
 
 }  // namespace
 }  // namespace packweight

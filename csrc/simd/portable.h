@@ -54,7 +54,10 @@ PW_INLINE Sum dot(Sum sum, U32 codes, U32 x) {
   return sum + (U16(codes) & 255) * low_signed(x) + (U16(codes) >> 8) * high_signed(x);
 }
 
-PW_INLINE I32 total(Sum sum) { return (I32(U32(sum) << 16) >> 16) + (I32(sum) >> 16); }
+// A lane's whole sum, times the factor that both halves of its lane in `factors` hold.
+PW_INLINE I32 total(Sum sum, I16 factors = I16{} + 1) {
+  return ((I32(U32(sum) << 16) >> 16) + (I32(sum) >> 16)) * (I32(factors) >> 16);
+}
 
 // For codes that fill a signed byte. Only needed with kSums16.
 PW_INLINE I32 signed_dot(I32 sum, U32 codes, U32 x) {

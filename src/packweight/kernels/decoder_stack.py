@@ -47,6 +47,7 @@ class Part(NamedTuple):
 def projection(matrices: Sequence[PackedMatrix], bias: Tensor | None) -> list[Part]:
     """Matrices that take the same input. Joining two such lists puts their outputs side by side."""
     require(all(matrix.rows.is_cpu for matrix in matrices), "the weights are not on the CPU")
+    require(not any(matrix.layout.spare_columns for matrix in matrices), "a weight is a share of a split one")
     whole = None if bias is None else vector(bias)
     outputs = sum(matrix.shape[-2] for matrix in matrices)
     require(bias is None or bias.shape == (*matrices[0].shape[:-2], outputs), "a bias does not fit its weight")
