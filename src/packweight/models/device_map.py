@@ -75,7 +75,8 @@ def _budgets(max_memory: MaxMemory | None) -> dict[int | str, int]:
     from accelerate.utils import get_max_memory
 
     try:
-        return {device: int(size) for device, size in get_max_memory(dict(max_memory) if max_memory else None).items()}
+        budgets = get_max_memory(dict(max_memory) if max_memory else None)
+        return {device: int(size) for device, size in budgets.items() if size and device != "disk"}
     except (TypeError, ValueError) as error:
         raise PackweightError(f'max_memory is a dict such as {{0: "20GiB", "cpu": "64GiB"}}: {error}') from error
 

@@ -20,6 +20,10 @@ from packweight.tensor.parts import flatten, unflatten
 aten = torch.ops.aten
 
 _ALIGNMENT = 64
+_NO_VALUES = (
+    "this is one rank's share of the bytes of a packed weight under FSDP2, and it cannot be used or written alone; "
+    "call `full_tensor()` on the parameter, and load weights before `fully_shard`"
+)
 
 
 def _aligned(size: int) -> int:
@@ -71,10 +75,7 @@ class ByteShare(PackedTensor):
 
     @property
     def _contents(self) -> Any:  # type: ignore[override]
-        raise PackweightError(
-            f"this is one rank's share of the bytes of a {self.format} weight under FSDP2, and it cannot be used or "
-            "written alone; call `full_tensor()` on the parameter, and load weights before `fully_shard`"
-        )
+        raise PackweightError(_NO_VALUES)
 
     @property
     def format(self) -> str:
@@ -108,10 +109,15 @@ class ByteShare(PackedTensor):
         return (self.piece,), None
 
     def fsdp_post_all_gather(
-        self, outputs: Sequence[Tensor], metadata: None, dtype: torch.dtype, *, out: Tensor | None = None
+        self, outputs: Sequence[Tensor], metadata: None, dtype: torch.dtype, *, out: PackedTensor | None = None
     ) -> tuple[PackedTensor, tuple[()]] | None:
-        """FSDP2 frees and refills the same storage each time, so the first view of it stays good."""
-        return (self.whole.around(outputs[0], dtype), ()) if out is None else None
+        """FSDP2 frees and refills the same storage each time, so the views that autograd has saved stay good."""
+        weight = self.whole.around(outputs[0], dtype)
+        if out is None:
+            return weight, ()
+        # New parts tell the fused step that the addresses which it holds are stale.
+        out._contents.hold(weight.parts, weight._contents.shape, weight.transposed)
+        return None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -119,7 +125,7 @@ class ByteShare(PackedTensor):
         if result is NotImplemented:
             result = func.decompose(*args, **(kwargs or {}))
         if result is NotImplemented:
-            return next(arg for arg in torch.utils._pytree.tree_leaves(args) if type(arg) is cls)._contents
+            raise PackweightError(_NO_VALUES)
         return result
 
 
@@ -134,7 +140,7 @@ def _operate(func: Any, args: Any, options: dict[str, Any]) -> Any:
         return share
     if name in ("slice", "view", "constant_pad_nd"):
         shape = func(torch.empty(shape, device="meta"), *others).shape
-    elif name == "new_zeros":
+    elif name in ("new_zeros", "new_empty"):
         piece, shape = torch.zeros_like(piece), others[0]
     elif name in ("clone", "_to_copy", "_pin_memory", "empty_like") and dtype in DTYPES:
         piece = func(piece, *others, **options)

@@ -44,7 +44,7 @@ class SplitLayer(nn.Module):
         return _FORWARDS[self.split_style.by](self, *args, **kwargs)
 
     def _stock(self, *args: Any, without: str = "", **kwargs: Any) -> Tensor:
-        local = {name: weight._local_tensor for name, weight in self._parameters.items() if type(weight) is DTensor}
+        local = {name: getattr(each, "_local_tensor", each) for name, each in self._parameters.items()}
         with self._seeing(local | ({without: None} if without else {})):
             return super().forward(*args, **kwargs)
 
@@ -118,7 +118,7 @@ def _split_class(stock: type) -> type:
 
 
 def make_split(module: Any, style: Style, mesh: DeviceMesh, sizes: tuple[int, ...]) -> None:
-    module.__class__ = _split_class(type(module))
+    module.__class__ = _split_class(module.__class__)
     module.split_style, module.split_mesh, module.split_sizes = style, mesh, sizes
     if style.by == "tokens":
         module.padding_idx = None  # it counts rows of the whole table, and concerns only the table's gradient

@@ -80,7 +80,7 @@ def _matches(pattern: str, names: Any) -> list[str]:
 
 
 def _given_styles(plan: Mapping[str, str], modules: dict[str, nn.Module]) -> dict[str, Style]:
-    styles = {}
+    styles: dict[str, Style] = {}
     for pattern, word in plan.items():
         names, style = _matches(pattern, modules), STYLES[word]
         if not names:
