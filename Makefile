@@ -10,8 +10,9 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc 
 demo: $(VENV)/.installed
 	$(BIN)/packweight generate HuggingFaceTB/SmolLM2-135M-Instruct --format q8_0 --prompt "What is the capital of France?"
 
+# Waiting threads must sleep, or they take the cores from the other test process.
 test: $(VENV)/.development
-	$(BIN)/python -m pytest --numprocesses auto --dist worksteal -m "not hub"
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --dist worksteal -m "not hub"
 
 # These tests download a few small models.
 test-hub: $(VENV)/.development

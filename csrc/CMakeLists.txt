@@ -20,6 +20,6 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod)
 endif()
 
-nanobind_add_module(_kernels NOMINSIZE NB_DOMAIN packweight binding.cpp)
+nanobind_add_module(_kernels NOMINSIZE NB_DOMAIN packweight binding.cpp binding_stack.cpp)
 target_link_libraries(_kernels PRIVATE kernels)
 install(TARGETS _kernels LIBRARY DESTINATION packweight)

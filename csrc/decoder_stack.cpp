@@ -285,6 +285,7 @@ void DecoderStack::run(const Step& step) const {
   const int64_t width = final_norm.weight.stride, tokens = step.batch * step.length;
   for (size_t index = 0; index < layers.size(); ++index) {
     for (int64_t first = 0; first < tokens; first += kPassTokens) {
+      if (tokens > kTileRows) step.check_interrupt();
       Pass(layers[index], step.caches[index], step, width, first, buffers).run();
     }
   }

@@ -62,6 +62,7 @@ struct Step {
   std::vector<Rotary> rotaries;
   const uint8_t* visible;  // [batch, visible_length], ending with this step's positions; or null
   int64_t visible_length;
+  void (*check_interrupt)();  // throws to abandon a long step
 };
 
 struct DecoderStack {

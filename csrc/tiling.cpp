@@ -80,6 +80,7 @@ void copy_row(const Matrix& matrix, int64_t row, uint8_t* result) {
 }
 
 void rearrange(const Matrix& stack, int64_t experts, uint8_t* result) {
+  if (!stack.rows) throw Refusal("the weight's memory was freed");
   const Layout& layout = *stack.layout;
   const int64_t tiles = stack.tile_count(), stride = layout.row_bytes;
   parallel_for(experts * tiles, [&](int64_t index) {
