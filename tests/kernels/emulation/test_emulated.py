@@ -1,0 +1,117 @@
+"""The C++ paths that this CPU may not have: NEON under qemu and AVX-512 through SIMDe. And AVX2 under the sanitizers."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import FAST_TOLERANCE, relative_error
+
+from packweight.formats.decode import decode
+from packweight.formats.gguf.grids import grid
+from packweight.formats.layout import SCALE_BITS
+from packweight.formats.synthetic import KINDS, random_matrix
+from packweight.kernels import cpu
+
+HERE = Path(__file__).parent
+SOURCES = HERE.parents[2] / "csrc"
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+
+# The instruction set, the compiler and its flags, what runs the program, and what has to be installed.
+TARGETS = {
+    "neon": (
+        "neon",
+        ["aarch64-linux-gnu-g++", "-O2", "-march=armv8.2-a+dotprod", "-static"],
+        ["qemu-aarch64", "-cpu", "max"],
+        "g++-aarch64-linux-gnu and qemu-user",
+    ),
+    "avx512": ("avx512", ["g++", "-O0", *_AVX2, f"-I{HERE / 'simde_avx512'}"], [], "libsimde-dev"),
+    "sanitized": ("avx2", ["g++", "-O0", *_AVX2, "-fsanitize=address,undefined", "-fno-sanitize-recover"], [], "g++"),
+}
+
+
+def build(target, program):
+    isa, compiler, runner, packages = TARGETS[target]
+    if platform.system() != "Linux" or "avx2" not in cpu.native.paths():
+        pytest.skip("the emulators are set up for Linux with AVX2")
+    simde = target != "avx512" or Path("/usr/include/simde").exists()
+    if not (simde and all(map(shutil.which, compiler[:1] + runner[:1]))):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"install {packages}")
+    files = [SOURCES / f"{name}.cpp" for name in ("isa", "dequantize", "plan", "products", "tables", "tiling")]
+    flags = ["-std=c++20", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi", f"-I{SOURCES}", f"-DPW_ISA={isa}"]
+    subprocess.run([*compiler, *flags, *files, HERE / "driver.cpp", "-o", program], check=True)
+    return [*runner, program]
+
+
+class Script:
+    """Commands for driver.cpp, and what each output should be."""
+
+    def __init__(self):
+        self.bytes, self.expected = b"", []
+
+    def send(self, *items):
+        for item in items:
+            if isinstance(item, torch.Tensor):
+                self.bytes += f"{item.numel()}\n".encode() + item.contiguous().numpy().tobytes()
+            else:
+                self.bytes += f" {item} ".encode()
+
+    def expect(self, label, value, tolerance):
+        self.expected.append((label, value, tolerance))
+
+
+def add_matrix(script, kind):
+    matrix = random_matrix(kind, (37, 768))
+    layout, weight = matrix.layout, decode(matrix)
+    shifts = [step.bit_length() - 1 if step else 30 for step in (layout.scale_step, layout.nested_step)]
+    sections = [
+        layout.sections.get(name, slice(-1, 0)).start for name in ("table", "nested_map", "step_units", "runs", "order")
+    ]
+    script.send("matrix", layout.codes, layout.columns, layout.stored_columns, layout.header_bytes, layout.row_bytes)
+    script.send(layout.block.size, layout.block.odd_offset, list(SCALE_BITS).index(layout.scales), *shifts)
+    script.send(layout.factor_count, ["f32", "f16", "bf16"].index(layout.rounding), layout.rotation, *sections)
+    script.send(layout.shared_words, matrix.rows, torch.empty(0) if matrix.shared is None else matrix.shared)
+    script.expect(f"{kind} decoded", weight, 1e-6 if layout.rotation else 0)
+    products = [("fast", 1), ("fast", 15), ("exact", 1), ("exact", 23), ("transposed", 5)]
+    script.send(len(products))
+    for mode, tokens in products:
+        other = weight if mode == "transposed" else weight.T
+        x = torch.randn(tokens, len(other))
+        script.send(mode, x)
+        script.expect(
+            f"{kind} {mode} {tokens}", x.double() @ other.double(), FAST_TOLERANCE if mode == "fast" else 1e-5
+        )
+
+
+def add_layer_parts(script):
+    for queries, size in [(1, 64), (3, 176), (13, 64), (1, 20)]:
+        q, (keys, values) = torch.randn(queries, size), torch.randn(2, 101, size).half()
+        script.send("attention", size, q, keys, values)
+        mask = torch.ones(101, 101, dtype=torch.bool).tril()[-queries:]
+        script.expect(
+            f"attention {queries}", F.scaled_dot_product_attention(q, keys.float(), values.float(), mask), 1e-5
+        )
+    a, b = 5 * torch.randn(2, 96)
+    script.send("silu", a, b, "norm", a[:90], b[:90])
+    script.expect("silu", F.silu(a) * b, 1e-6)
+    script.expect("norm", F.rms_norm(a[:90], [90], b[:90], 1e-6), 1e-6)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_against_the_reference(target, tmp_path):
+    command, script = build(target, tmp_path / "driver"), Script()
+    for kind in KINDS:
+        if kind.startswith(("iq1", "iq2", "iq3")):
+            script.send("grid", kind, grid(kind.replace("iq1_m", "iq1_s")))
+        add_matrix(script, kind)
+    add_layer_parts(script)
+    output = subprocess.run(command, input=script.bytes, stdout=subprocess.PIPE, check=True).stdout
+    results = torch.frombuffer(bytearray(output), dtype=torch.float32).split(
+        [value.numel() for _, value, _ in script.expected]
+    )
+    for got, (label, value, tolerance) in zip(results, script.expected, strict=True):
+        assert relative_error(got.view(value.shape), value) <= tolerance, label
