@@ -1,5 +1,6 @@
 import json
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -24,8 +25,20 @@ def test_a_loaded_model_saves_back(name, tmp_path):
     assert contents(tmp_path / "saved.gguf") == contents(MODELS / f"{name}.gguf")
 
 
-def test_changes_after_loading_are_saved(tmp_path):
-    model = pw.from_pretrained(MODELS / "qwen3.gguf")
+@pytest.mark.parametrize("name", ["gemma3n", "gemma4", "gemma4_experts"])
+def test_models_whose_layers_differ_are_quantized_and_saved(name, tmp_path):
+    model = pw.from_pretrained(DATA / f"gguf/converted/{name}.gguf")
+    del model.gguf_keys  # as if it came from a folder
+    with warnings.catch_warnings(action="ignore"):  # of rows that are shorter than a block
+        pw.save(pw.quantize_model(model, "q8_0"), tmp_path / "x.gguf")
+    ids = torch.arange(3, 20)[None]
+    with pw.precision("exact"):
+        assert relative_error(pw.from_pretrained(tmp_path / "x.gguf")(ids).logits, model(ids).logits) < 1e-5
+
+
+@pytest.mark.parametrize("path", [MODELS / "qwen3.gguf", DATA / "gguf/converted/minicpm.gguf"])
+def test_changes_after_loading_are_saved(path, tmp_path):
+    model = pw.from_pretrained(path)
     model.model.norm.weight.data += 1
     model.config.max_position_embeddings = 77
     pw.save(model, tmp_path / "saved.gguf")

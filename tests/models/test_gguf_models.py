@@ -92,6 +92,8 @@ def test_the_table_leads_back_to_the_converters_file(path):
     stated = pw.read_metadata(path)["metadata"]
     keys, tensors = export_metadata(model.config)
     tensors |= export_tensors(model.config, model.state_dict().items())
+    if path.stem in ("internlm2", "minicpm"):  # new files are written as Llama and Granite
+        del keys["general.architecture"]
     for key in keys.keys() & stated.keys():
         assert keys[key] == pytest.approx(stated[key]) and type(keys[key]) is type(stated[key]), key
     fused = {name for name in stored if any(part in name for part in ("_qkv", "_gate_up_", "_beta_alpha"))}
@@ -144,6 +146,23 @@ def test_sixteen_bit_matrices_are_not_widened(tmp_path):
     assert pw.from_pretrained(tmp_path, config=config).transformer.ln_f.eps == 0.5
     assert model.transformer.h[0].mlp.c_fc.weight.format == model.lm_head.weight.format == "f16"
     assert relative_error(outputs(model), outputs(source.float())) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["gemma3n", "gemma4"])
+def test_published_gemma_files_hold_keys_for_layers_that_share_them(tmp_path, name):
+    state = pw.load(CONVERTED / f"{name}.gguf")
+    state["blk.2.attn_k.weight"] = state["blk.2.attn_v.weight"] = torch.ones(16, 32)
+    state["blk.2.attn_k_norm.weight"] = torch.ones(8)
+    pw.save(state, tmp_path / "x.gguf")
+    model = pw.from_pretrained(tmp_path / "x.gguf")
+    assert relative_error(outputs(model), SOURCE_OUTPUTS[name]) < 1e-4
+    pw.save(model, tmp_path / "again.gguf")
+    assert "blk.2.attn_k.weight" in pw.load(tmp_path / "again.gguf")
+
+
+def test_the_config_of_a_multimodal_model_serves_for_its_text_model():
+    config = transformers.Gemma3Config(text_config=source_config("gemma3"))
+    assert golden_error(pw.from_pretrained(MODELS / "gemma3.gguf", config=config), "gemma3") < 2e-3
 
 
 def test_generation_stops_at_the_files_end_of_turn(tmp_path):

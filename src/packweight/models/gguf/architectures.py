@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from packweight.errors import PackweightError
-from packweight.models.gguf import rules, transforms
+from packweight.models.gguf import gemma, rules, transforms
 from packweight.models.gguf.entry import Architecture
 from packweight.models.gguf.rope import ROPE, rope_by_layer_type
 
@@ -80,6 +80,8 @@ MIXTRAL = _variant(
     LLAMA, "llama", "mixtral", tensors=_experts(), keys=_EXPERT_KEYS,
     when=lambda facts: bool(facts.get("expert_count", 0)),
 )
+# InternLM2 and MiniCPM have no classes in transformers. Once converted, they compute what Llama and Granite do.
+INTERNLM2 = _variant(LLAMA, "internlm2", "llama")
 SMOLLM3 = _variant(LLAMA, "smollm3", "smollm3", rules=(*LLAMA.rules, rules.LAYERS_WITHOUT_ROPE))
 
 GRANITE = _variant(
@@ -91,6 +93,7 @@ GRANITE = _variant(
     defaults={"embedding_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0},
     rules=(*LLAMA.rules, rules.ATTENTION_SCALE),
 )
+MINICPM = _variant(GRANITE, "minicpm", "granite", rules=(*GRANITE.rules, rules.MINICPM_SCALES))
 GRANITE_MOE = _variant(
     GRANITE, "granitemoe", "granitemoe", tensors=_experts("block_sparse_moe", "router"), keys=_EXPERT_KEYS
 )
@@ -164,6 +167,46 @@ GEMMA3 = _variant(
     rules=(
         rules.HEADS, rules.BIASES, rope_by_layer_type(sliding_base=10000.0),
         rules.sliding_window(6), rules.query_scale(layers_of_27b=62),
+    ),
+)
+_LAYER_INPUTS = {
+    "model.embed_tokens_per_layer": "per_layer_token_embd", "model.per_layer_model_projection": "per_layer_model_proj",
+    "model.per_layer_projection_norm": "per_layer_proj_norm",
+    **_layer({
+        "per_layer_input_gate": "inp_gate", "per_layer_projection": "proj", "post_per_layer_input_norm": "post_norm",
+    }),
+}
+GEMMA3N = _variant(
+    GEMMA3, "gemma3n", "gemma3n_text",
+    tensors={
+        **_LAYER_INPUTS,
+        "model.altup_projections.{}": "altup_proj.{}", "model.altup_unembed_projections.{}": "altup_unembd_proj.{}",
+        **_layer({
+            "altup.correct_output_scale": "altup_correct_scale.weight", "altup.correction_coefs": "altup_correct_coef",
+            "altup.prediction_coefs": "altup_predict_coef", "altup.modality_router": "altup_router",
+            "altup.router_norm": "altup_router_norm", "laurel.linear_left": "laurel_l",
+            "laurel.linear_right": "laurel_r", "laurel.post_laurel_norm": "laurel_post_norm",
+        }),
+    },
+    defaults={"final_logit_softcapping": 30.0, "altup_correct_scale": True}, transforms=(),
+    rules=(
+        rules.HEADS, rules.BIASES, rope_by_layer_type(sliding_base=10000.0), rules.sliding_window(5, stated=True),
+        gemma.LAYER_INPUTS, gemma.ALTUP,
+    ),
+)
+GEMMA4 = _variant(
+    GEMMA3, "gemma4", "gemma4_text",
+    tensors=_LAYER_INPUTS | _layer({
+        "layer_scalar": "layer_output_scale.weight", "router.proj": "ffn_gate_inp",
+        "router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale",
+        "experts.gate_up_proj": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+        "experts.down_proj": "ffn_down_exps.weight", "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        "post_feedforward_layernorm_1": "post_ffw_norm_1", "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    }),
+    keys={"intermediate_size": None}, transforms=(),
+    rules=(
+        rules.BIASES, rules.sliding_window(6, stated=True), gemma.SIZES_BY_LAYER, gemma.PROPORTIONAL_ROPE,
+        gemma.LAYER_INPUTS, gemma.OPTIONAL_EXPERTS,
     ),
 )
 
@@ -243,8 +286,8 @@ UMT5_ENCODER = _variant(
 )
 
 ARCHITECTURES = [
-    LLAMA, MISTRAL, MIXTRAL, SMOLLM3, GRANITE, GRANITE_MOE, OLMO, OLMO2, OLMO3, OLMOE,
-    QWEN2, QWEN3, QWEN2_MOE, QWEN3_MOE, QWEN35, QWEN35_MOE, GEMMA, GEMMA2, GEMMA3,
+    LLAMA, MISTRAL, MIXTRAL, INTERNLM2, SMOLLM3, GRANITE, MINICPM, GRANITE_MOE, OLMO, OLMO2, OLMO3, OLMOE,
+    QWEN2, QWEN3, QWEN2_MOE, QWEN3_MOE, QWEN35, QWEN35_MOE, GEMMA, GEMMA2, GEMMA3, GEMMA3N, GEMMA4,
     PHI3, GLM, GLM4, GPT_OSS, GPT2, T5_ENCODER, UNGATED_T5_ENCODER, UMT5_ENCODER,
 ]
 # fmt: on

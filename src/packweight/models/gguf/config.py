@@ -29,6 +29,7 @@ def read_config(checkpoint: Checkpoint, given: Any = None) -> tuple[Any, Archite
             return _derive(facts, entry), entry
         config = given or _embedded_config(checkpoint)
         if config is not None and converted:
+            config = config.get_text_config() if entry and not config.is_encoder_decoder else config
             entry = entry or _unlisted_entry(facts, config)
             config.tie_word_embeddings = _HEAD not in checkpoint.tensors
             config.architectures = [entry.model_class] if entry.model_class else config.architectures

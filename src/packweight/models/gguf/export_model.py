@@ -125,7 +125,10 @@ def _reopen(model: Any) -> StoredModel | None:
 def _changed_keys(export: Export, source: StoredModel) -> Values:
     """The keys of the settings that were changed after loading."""
     original = export_metadata(source.config)[0] if export.converted else export.keys
-    return {key: value for key, value in export.keys.items() if value != original.get(key) and key != "general.type"}
+    changed = {key: value for key, value in export.keys.items() if value != original.get(key) and key != "general.type"}
+    # Several architectures are read as one model type, and the file keeps its own.
+    ours, theirs = (f"{keys.get('general.architecture')}." for keys in (export.keys, source.checkpoint.metadata))
+    return {key.replace(ours, theirs, 1): value for key, value in changed.items()}
 
 
 def _with_original_precision(
@@ -133,9 +136,11 @@ def _with_original_precision(
 ) -> Iterator[tuple[str, Tensor]]:
     """Loading casts dense tensors, and rounds those that it shifts. The untouched ones get the file's bytes back."""
     checkpoint, config = source.checkpoint, source.config
-    untouched = set()
+    untouched, unused = set(), set()
     for name, stored in source.tensors:
         current = state.get(name)
+        if current is None and export.converted:
+            unused |= set(entry_for(config).file_names(name) or ())
         if current is not None and not isinstance(current, PackedTensor) and current.numel() == stored.numel():
             stored = stored.dequantize() if isinstance(stored, PackedTensor) else stored
             if torch.equal(stored.to(current).reshape(current.shape), current):
@@ -143,9 +148,9 @@ def _with_original_precision(
     for name, tensor in export.tensors:
         derived = name.startswith("rope_") and name in checkpoint.tensors and _close(tensor, checkpoint.read(name))
         yield name, checkpoint.read(name) if name in checkpoint.tensors and (derived or name in untouched) else tensor
-    # Layers for speculative decoding are no part of the model, but the keys count them.
+    # Layers for speculative decoding, and the projections of layers that share their keys, are no part of the model.
     for name in checkpoint.tensors:
-        if name.startswith("blk.") and (layer_number(name) or 0) >= config.num_hidden_layers:
+        if name.startswith("blk.") and (name in unused or (layer_number(name) or 0) >= config.num_hidden_layers):
             yield name, checkpoint.read(name)
 
 

@@ -47,13 +47,13 @@ def _read(facts: Facts, values: Values) -> Values:
 def _read_scaling(facts: Facts, base: Any, pairs: int, length: int) -> Values:
     original = facts.get("rope.scaling.original_context_length", length)
     if DIVISORS in facts.tensors:
-        divisors = _read_divisors(facts, DIVISORS, pairs)
+        divisors = read_divisors(facts, DIVISORS, pairs)
         # With one set of divisors for every length, LongRoPE is a stock way to state any frequencies.
         return _fit_llama3(divisors, base) or _long_rope(
             dict.fromkeys(_LONG_ROPE_DIVISORS, divisors), length, length, 1
         )
     if _LONG_ROPE_DIVISORS["long_factor"] in facts.tensors:
-        sets = {key: _read_divisors(facts, name, pairs) for key, name in _LONG_ROPE_DIVISORS.items()}
+        sets = {key: read_divisors(facts, name, pairs) for key, name in _LONG_ROPE_DIVISORS.items()}
         return _long_rope(sets, original, length, facts.get("rope.scaling.attn_factor", 1.0))
     factor = facts.get("rope.scaling.factor", None) or facts.get("rope.scale_linear", None)
     kind = facts.get("rope.scaling.type", "linear" if factor else "none")
@@ -67,7 +67,7 @@ def _read_scaling(facts: Facts, base: Any, pairs: int, length: int) -> Values:
     )
 
 
-def _read_divisors(facts: Facts, name: str, pairs: int) -> Tensor:
+def read_divisors(facts: Facts, name: str, pairs: int) -> Tensor:
     divisors = facts.checkpoint.read(name)
     if divisors.shape != (pairs,) or not bool((divisors > 0).all()):
         raise PackweightError(f"{name} should hold {pairs} positive numbers")

@@ -6,7 +6,7 @@ from packweight.errors import PackweightError
 from packweight.models.gguf.entry import Facts, Rule, Values
 from packweight.models.gguf.rope import head_size
 
-_SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
+_SLIDING, FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _USUAL_MROPE_SECTIONS = (11, 11, 10)
 
 
@@ -56,10 +56,10 @@ def sliding_window(period: int, default: int = 0, stated: bool = False) -> Rule:
     def read(facts: Facts, values: Values) -> Values:
         layers, window = values["num_hidden_layers"], facts.get("attention.sliding_window", default)
         if not window:
-            return {"layer_types": [_FULL] * layers}
+            return {"layer_types": [FULL] * layers}
         pattern = facts.get("attention.sliding_window_pattern", period)
         slides = pattern if isinstance(pattern, list) else _every(pattern, layers)
-        return {"sliding_window": window, "layer_types": [_SLIDING if slide else _FULL for slide in slides]}
+        return {"sliding_window": window, "layer_types": [_SLIDING if slide else FULL for slide in slides]}
 
     def write(config: Any) -> Values:
         slides = [kind == _SLIDING for kind in config.layer_types]
@@ -96,6 +96,15 @@ ATTENTION_SCALE = Rule(
     lambda config: {"attention.scale": float(config.attention_multiplier)},
 )
 
+# Early MiniCPM files state no multipliers. These are the first models'.
+MINICPM_SCALES = Rule(
+    lambda facts, values: {
+        "embedding_multiplier": facts.get("embedding_scale", 12.0),
+        "residual_multiplier": facts.get("residual_scale", 1.4 / values["num_hidden_layers"] ** 0.5),
+        "logits_scaling": facts.get("logit_scale", values["hidden_size"] / 256),
+    }
+)
+
 # PyTorch's fused attention cannot cap logits, and not every version of transformers avoids it unasked.
 SOFTCAP = Rule(lambda facts, values: {"attn_implementation": "eager"})
 
@@ -128,22 +137,24 @@ GPT2_WIDTH = Rule(
 OLMO_EPSILON = Rule(lambda facts, values: {}, lambda config: {"attention.layer_norm_epsilon": 1e-5})
 
 
-def _rows(facts: Facts, *names: str) -> int:
+def rows_of(facts: Facts, *names: str) -> int:
     for name in names:
         if name in facts.tensors:
             return facts.tensors[name].shape[-2] // (2 if "gate_up" in name else 1)
     raise PackweightError(f"the tensor {names[0]} is missing")
 
 
-# Early files do not state the experts' width, so it is taken from the tensors.
+def expert_width(facts: Facts) -> int:
+    """Early files do not state it, so it is taken from the tensors."""
+    return rows_of(facts, "blk.0.ffn_up_exps.weight", "blk.0.ffn_gate_up_exps.weight")
+
+
 EXPERT_WIDTH = Rule(
-    lambda facts, values: {
-        "moe_intermediate_size": _rows(facts, "blk.0.ffn_up_exps.weight", "blk.0.ffn_gate_up_exps.weight")
-    },
+    lambda facts, values: {"moe_intermediate_size": expert_width(facts)},
     lambda config: {"expert_feed_forward_length": config.moe_intermediate_size},
 )
 SHARED_EXPERT_WIDTH = Rule(
-    lambda facts, values: {"shared_expert_intermediate_size": _rows(facts, "blk.0.ffn_up_shexp.weight")},
+    lambda facts, values: {"shared_expert_intermediate_size": rows_of(facts, "blk.0.ffn_up_shexp.weight")},
     lambda config: {"expert_shared_feed_forward_length": config.shared_expert_intermediate_size},
 )
 
@@ -165,7 +176,7 @@ def _read_linear_attention(facts: Facts, values: Values) -> Values:
     layers = values["num_hidden_layers"]
     linear = facts.get("attention.recurrent_layers", _every(facts.get("full_attention_interval", 4), layers))
     return {
-        "layer_types": [_LINEAR if is_linear else _FULL for is_linear in linear[:layers]],
+        "layer_types": [_LINEAR if is_linear else FULL for is_linear in linear[:layers]],
         "linear_value_head_dim": facts.get("ssm.inner_size") // values["linear_num_value_heads"],
     }
 

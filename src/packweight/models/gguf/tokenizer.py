@@ -65,12 +65,7 @@ def _byte_level(metadata: dict[str, Any], vocabulary: Vocabulary, unknown: int |
             stacklevel=2,
         )
     family, ids = PRE_TOKENIZERS[name], vocabulary.ids()
-    merges = []
-    for merge in list_of(metadata, "merges", str):
-        left, _, right = merge.partition(" ")
-        if left in ids and right in ids and left + right in ids:  # the library panics at the others, which never apply
-            merges.append((left, right))
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=family.whole_words))
+    tokenizer = Tokenizer(models.BPE(ids, _stated_merges(metadata, ids), ignore_merges=family.whole_words))
     if metadata.get(PREFIX + "normalizer.nfc", family.composed):
         tokenizer.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in family.patterns]
@@ -80,19 +75,30 @@ def _byte_level(metadata: dict[str, Any], vocabulary: Vocabulary, unknown: int |
     return tokenizer, ["bos"] if family.adds_bos else []
 
 
-def _sentencepiece(
-    metadata: dict[str, Any], vocabulary: Vocabulary, unknown: int | None
-) -> tuple[Tokenizer, list[str]]:
-    ids = vocabulary.ids()
-    # SentencePiece joins the two neighbours that make the best-scoring token, so each way to cut a token is a merge.
+def _stated_merges(metadata: dict[str, Any], ids: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ")[::2] for merge in list_of(metadata, "merges", str))
+    # The library panics at the others, which never apply.
+    return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+
+
+def _scored_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the best-scoring token, so each cut of a token is a merge."""
     ranked = sorted(vocabulary.of_type(TokenType.NORMAL), key=lambda token: -vocabulary.scores[ids[token]])
-    merges = [
+    return [
         (token[:cut], token[cut:])
         for token in ranked
         if len(token) <= _LONGEST_MERGED_TOKEN
         for cut in range(1, len(token))
         if token[:cut] in ids and token[cut:] in ids
     ]
+
+
+def _sentencepiece(
+    metadata: dict[str, Any], vocabulary: Vocabulary, unknown: int | None
+) -> tuple[Tokenizer, list[str]]:
+    ids = vocabulary.ids()
+    has_merges = metadata[PREFIX + "model"] == "gemma4"
+    merges = _stated_merges(metadata, ids) if has_merges else _scored_merges(vocabulary, ids)
     unk_token = None if unknown is None else vocabulary.tokens[unknown]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
@@ -127,7 +133,7 @@ def _checked_character_table(table: bytes) -> bytes:
     return table
 
 
-_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "t5": _unigram}
+_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece, "t5": _unigram}
 
 
 def _add_whole_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, is_phi3: bool) -> None:

@@ -12,7 +12,7 @@ PREFIX = "tokenizer.ggml."
 # fmt: off
 _ENDS_OF_TURN = frozenset({
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>",
-    "<end_of_turn>", "<|return|>", "<|call|>", "<|user|>", "<|observation|>",
+    "<end_of_turn>", "<turn|>", "<|return|>", "<|call|>", "<|user|>", "<|observation|>",
 })
 # fmt: on
 

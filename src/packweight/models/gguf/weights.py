@@ -11,6 +11,7 @@ from packweight.errors import PackweightError
 from packweight.models.assemble import pack_floats
 from packweight.models.gguf.config import entry_for
 from packweight.models.gguf.entry import Architecture, layer_number
+from packweight.models.gguf.gemma import layer_config
 from packweight.models.gguf.rope import ROPE_TENSORS, head_size
 from packweight.models.gguf.transforms import VALUE_HEAD_COLUMNS
 from packweight.tensor import PackedTensor
@@ -22,6 +23,8 @@ _FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
+# Stacks that the model holds as a list of layers. The table names each of them "<stack>.<number>".
+_STACKED = ("altup_proj", "altup_unembd_proj")
 _TIED_COPIES = ("lm_head.weight", "encoder.embed_tokens.weight")
 
 
@@ -93,6 +96,8 @@ def _join_experts(pieces: list[Tensor]) -> Tensor:
 
 
 def _unfuse(name: str, tensor: Tensor, entry: Architecture, config: Any) -> Iterable[tuple[str, Tensor]]:
+    if (stack := name.removesuffix(".weight")) in _STACKED and tensor.dim() == 3:
+        return ((f"{stack}.{number}.weight", tensor[number]) for number in range(len(tensor)))
     kind = name.split(".")[-2] if name.count(".") == 3 else ""
     if kind not in _FUSED:
         return [(name, tensor)]
@@ -104,7 +109,8 @@ def _unfuse(name: str, tensor: Tensor, entry: Architecture, config: Any) -> Iter
     dim = 1 if kind.endswith("_exps") else 0
     rows = tensor.shape[dim]
     if kind == "attn_qkv":
-        later = [config.num_key_value_heads * head_size(config)] * 2
+        layer = layer_config(config, _order(name))
+        later = [layer.num_key_value_heads * head_size(layer)] * 2
     elif kind == "attn_qkv_gate":
         later = [config.linear_num_value_heads * config.linear_value_head_dim]
     else:
@@ -123,6 +129,18 @@ def column_order(config: Any, name: str, columns: int) -> Tensor | None:
 
 def export_tensors(config: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """(GGUF name, tensor in the file's form) for each (model's name, tensor). Packed ones stay packed."""
+    stacks: dict[str, dict[int, Tensor]] = {stack: {} for stack in _STACKED}
+    for name, tensor in _export_each(config, tensors):
+        stack = name.partition(".")[0]
+        if stack not in stacks:
+            yield name, tensor
+            continue
+        stacks[stack][_order(name)] = tensor
+        if len(stacks[stack]) == config.altup_num_inputs - 1:
+            yield f"{stack}.weight", torch.stack([layer for _, layer in sorted(stacks.pop(stack).items())])
+
+
+def _export_each(config: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     entry = entry_for(config)
     for name, tensor in tensors:
         if name in _TIED_COPIES and (config.tie_word_embeddings or entry.model_class):

@@ -39,7 +39,35 @@ LINEAR = {
     "linear_num_value_heads": 6,
     "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
 }
+LAYERED = {
+    "head_dim": 8,
+    "sliding_window": 5,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 48,
+}
+GEMMA4_EXPERTS = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 3,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 8,
+}
 T5 = {"vocab_size": 48, "d_model": 32, "d_ff": 32, "d_kv": 8, "num_heads": 2, "num_layers": 2}
+MINICPM = {"attention_multiplier": 8**-0.5, "embedding_multiplier": 3, "residual_multiplier": 0.5, "logits_scaling": 2}
+# Families without a class in transformers: what their config.json says in place of that of the class that equals them.
+RELABELLED = {
+    "internlm2": {"architectures": ["InternLM2ForCausalLM"]},
+    "minicpm": {"architectures": ["MiniCPMForCausalLM"], "scale_emb": 3, "scale_depth": 0.5**0.5, "dim_model_base": 16},
+}
 
 
 def rope(kind, **parameters):
@@ -74,6 +102,15 @@ CASES = {
     "qwen35moe": ("qwen3_5_moe_text", LINEAR | SHARED, {"fuse_gate_up_exps": True, "fuse_qkv": True}),
     "gemma": ("gemma", {"head_dim": 16}, {}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "attn_implementation": "eager"}, {}),
+    "gemma3n": ("gemma3n_text", LAYERED | {"laurel_rank": 4, "activation_sparsity_pattern": [0.7, 0.95, 0.0, 0.0]}, {}),
+    "gemma4": (
+        "gemma4_text",
+        LAYERED | {"global_head_dim": 16, "use_double_wide_mlp": True, "final_logit_softcapping": 9.0},
+        {"fuse_qkv": True},
+    ),
+    "gemma4_experts": ("gemma4_text", GEMMA4_EXPERTS, {}),
+    "internlm2": ("llama", {}, {}),
+    "minicpm": ("granite", MINICPM, {}),
     "phi3_longrope": ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONG}, {}),
     "glm": ("glm", {"head_dim": 8, "rms_norm_eps": 1e-5}, {}),
     "t5": ("t5", {"feed_forward_proj": "gated-gelu"}, {}),
@@ -92,10 +129,20 @@ def random_model(model_type, settings):
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(model_type, **SIZES | settings)
         )
-    for parameter in model.parameters():
+    scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for parameter in [*model.parameters(), *scalars]:
         centre, spread = (0, 0.2) if parameter.dim() > 1 else (0.5, 0.3)
         parameter.data = torch.normal(centre, spread, parameter.shape).bfloat16().float()
     return model.eval()
+
+
+def fused_as_in_internlm2(model):
+    """One matrix holds, for each key head, its queries, its key and its value."""
+    state, heads = model.state_dict(), model.config.num_key_value_heads
+    for layer in (f"model.layers.{number}" for number in range(model.config.num_hidden_layers)):
+        pieces = [state.pop(f"{layer}.self_attn.{x}_proj.weight").unflatten(0, (heads, -1)) for x in "qkv"]
+        state[f"{layer}.attention.wqkv.weight"] = torch.cat(pieces, dim=1).flatten(0, 1)
+    return state
 
 
 def convert(model, path, options):
@@ -104,7 +151,13 @@ def convert(model, path, options):
 
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        config = json.loads(Path(folder, "config.json").read_text())
+        config = json.loads(Path(folder, "config.json").read_text()) | RELABELLED.get(path.stem, {})
+        Path(folder, "config.json").write_text(json.dumps(config))
+        # Gemma's converter cuts the embedding to the size of the vocabulary.
+        vocabulary = {str(number): number for number in range(config["vocab_size"])}
+        Path(folder, "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))
+        if path.stem == "internlm2":
+            save_file(fused_as_in_internlm2(model), Path(folder, "model.safetensors"))
         base = conversion.get_model_class(config["architectures"][0].replace("UMT5Encoder", "T5Encoder"))
 
         class WithoutVocabulary(base):
