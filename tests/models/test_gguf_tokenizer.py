@@ -169,3 +169,31 @@ def test_a_published_vocabulary(tmp_path):
     source = tokenizers.Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
     tokenizer = pw.load_tokenizer(tokenizer_file(tmp_path, {}, **byte_level_keys(source, "smollm")))
     assert [tokenizer.encode(text) for text in TEXTS] == [source.encode(text).ids for text in TEXTS]
+
+
+def test_gemma4_merges_whole_texts_and_falls_back_to_bytes(tmp_path):
+    source = transformers.GemmaTokenizer().backend_tokenizer
+    source.train_from_iterator(TEXTS[:5], tokenizers.trainers.BpeTrainer(vocab_size=300, show_progress=False))
+    trained = json.loads(source.to_str())["model"]
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    types = [3] * 5 + [6] * 256 + [1] * len(trained["vocab"])
+    tokens += trained["vocab"]
+    merges = [tuple(merge) for merge in trained["merges"]]
+    source = transformers.GemmaTokenizer({token: number for number, token in enumerate(tokens)}, merges)
+    keys = {"tokens": tokens, "token_type": types, "merges": list(map(" ".join, merges)), "add_space_prefix": False}
+    ours = pw.load_tokenizer(tokenizer_file(tmp_path, {}, model="gemma4", bos_token_id=2, **keys))
+    for text in TEXTS:
+        assert ours(text).input_ids == [2, *source(text, add_special_tokens=False).input_ids]
+        assert ours.decode(ours(text).input_ids[1:]) == text
+
+
+def test_a_folders_tokenizer_keeps_the_cuts_that_its_file_states(tmp_path):
+    """transformers' GPT2Tokenizer replaces them with its own, which loses SmolLM2's splitting of digits."""
+    source = trained_like(transformers.GPT2Tokenizer)
+    plain = [source.encode(text).ids for text in TEXTS]
+    digits = tokenizers.pre_tokenizers.Digits(individual_digits=True)
+    source.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([digits, source.pre_tokenizer])
+    source.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    ours = pw.load_tokenizer(tmp_path)
+    assert [ours(text).input_ids for text in TEXTS] == [source.encode(text).ids for text in TEXTS] != plain

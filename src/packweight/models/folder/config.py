@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from tokenizers import Tokenizer, pre_tokenizers
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from packweight.checkpoints.folder import FolderCheckpoint
@@ -94,11 +95,22 @@ def read_tokenizer(source: FolderCheckpoint | Path) -> PreTrainedTokenizerBase:
         return tokenizer.read_tokenizer(folder)
     loader = transformers.PreTrainedTokenizerFast if glm else transformers.AutoTokenizer
     try:
-        return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        loaded = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        _restore_cuts(loaded, folder / "tokenizer.json")
     except Exception as error:  # `tokenizers` raises the bare type
         raise PackweightError(
             f"cannot read the tokenizer of {folder} ({error}); copy its files from the original model"
         ) from error
+    return loaded
+
+
+def _restore_cuts(tokenizer: Any, file: Path) -> None:
+    """GPT2Tokenizer puts its own cuts in place of the file's, though SmolLM2 was trained on single digits."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is not None and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and file.is_file():
+        stated = Tokenizer.from_file(str(file)).pre_tokenizer
+        if isinstance(stated, pre_tokenizers.Sequence):
+            backend.pre_tokenizer = stated
 
 
 def _cleaned(value: Any, most_layers: int) -> Any:
