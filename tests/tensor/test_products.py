@@ -1,8 +1,11 @@
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import EXACT_TOLERANCE, relative_error
 from tensor_support import KINDS, random_weight
+from torch.autograd import forward_ad
 
 import packweight as pw
 from packweight import kernels
@@ -120,3 +123,23 @@ def test_backward_keeps_the_precision_of_forward(monkeypatch):
 def test_an_input_of_the_wrong_size_raises(kind, shape):
     with pytest.raises(pw.PackweightError, match="does not fit"):
         F.linear(torch.randn(2, 7), random_weight(kind, viewed_as=shape)[0])
+
+
+def test_a_weight_multiplies_a_batch_from_the_left():
+    """As in Mamba's time-step projection."""
+    weight, dense = random_weight("q4_k")
+    x = torch.randn(2, 3, 256, 5, requires_grad=True)
+    with pw.precision("exact"):
+        y = weight @ x
+        (gradient,) = torch.autograd.grad(y.sum(), x)
+    assert relative_error(y, dense @ x) < 1e-5
+    assert relative_error(gradient, dense.sum(0)[:, None].expand_as(x)) < 1e-5
+
+
+def test_transforms_that_the_kernels_would_miss_are_refused():
+    weight, x = random_weight("q4_k")[0], torch.randn(3, 256)
+    with pytest.raises(pw.PackweightError, match=r"torch\.func"):
+        torch.vmap(lambda row: F.linear(row, weight))(x)
+    warnings.filterwarnings("ignore", category=DeprecationWarning)  # from within make_dual
+    with forward_ad.dual_level(), pytest.raises(pw.PackweightError, match="forward-mode"):
+        F.linear(forward_ad.make_dual(x, x), weight)

@@ -1,5 +1,8 @@
+import copy
 import gc
+import pickle
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -126,3 +129,42 @@ def test_a_write_never_changes_the_file_and_dropping_releases_it(tmp_path):
     assert path.read_bytes() == original
     maps = Path("/proc/self/maps")
     assert not maps.exists() or str(path) not in maps.read_text()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_view_that_had_to_be_decoded_refuses_writes(mode):
+    warnings.filterwarnings("ignore", ".*dense copy")
+    weight, dense = random_weight("q4_k")
+    writes = [
+        lambda: weight[:, 0].zero_(),
+        lambda: weight.data[:, :8].mul_(2),
+        lambda: weight[:, :8].__iadd__(1),
+        lambda: weight[:, :8].__setitem__(0, 1),
+        lambda: weight[:, :8].t()[0].data.copy_(torch.ones(40)),
+        lambda: weight.chunk(64, dim=1)[1].zero_(),
+        lambda: torch.nn.init.normal_(weight.diagonal()),
+        lambda: torch.neg(dense[:, 0], out=weight[:, 0]),
+    ]
+    with mode():
+        for write in writes:
+            with pytest.raises(pw.PackweightError, match="would not reach"):
+                write()
+        assert type(weight[:, :8].clone().zero_()) is type((weight[:, :8] + 1).zero_()) is torch.Tensor
+        assert (weight[:, :8].numpy() == dense[:, :8].numpy()).all()
+
+
+def test_a_decoded_view_is_copied_and_trained_like_any_tensor():
+    warnings.filterwarnings("ignore", ".*dense copy")
+    weight, dense = random_weight("q4_k")
+    for other in (copy.deepcopy(weight[:, :8]), pickle.loads(pickle.dumps(weight[:, :8]))):
+        assert type(other) is torch.Tensor and torch.equal(other, dense[:, :8])
+    parameter = torch.nn.Parameter(weight[:, :8])
+    parameter.t()[0].sum().backward()
+    torch.optim.SGD([parameter], lr=1).step()
+    assert torch.equal(parameter[:, 0], dense[:, 0] - 1)
+    assert torch.nn.functional.linear(weight.as_strided((2, 256), (1, 2)), weight).shape == (2, 40)
+
+
+def test_a_budget_that_cannot_be_met_is_reported():
+    with pytest.warns(UserWarning, match=r"at least 3\.16 bits .* bits=2\.5"):
+        pw.quantize(torch.randn(32, 256), "exl2", bits=2.5)

@@ -1,4 +1,4 @@
-"""PackedTensor, the only Tensor subclass, and the operations that it supports."""
+"""PackedTensor and the operations that it supports."""
 
 from packweight.tensor import collectives, manners, rows, shares  # noqa: F401  (each enters its operations in the table)
 from packweight.tensor.packed import PackedTensor

@@ -120,6 +120,10 @@ def tolist(weight: PackedTensor) -> list[Any]:
     return weight.dequantize().tolist()
 
 
-@function(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+@function(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.storage)
 def refuse_to_share(weight: PackedTensor, *args: Any, **options: Any) -> None:
-    raise PackweightError(f"a {weight.format} weight has no dense memory to share; call `dequantize()` first")
+    """`storage` is where safetensors, and so `save_pretrained`, ends up."""
+    raise PackweightError(
+        f"a {weight.format} weight has no dense memory to share or to write out; call `dequantize()` first, "
+        "or save the model with packweight.save"
+    )

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from packweight.errors import PackweightError
 from packweight.formats.blocks import UINT_WIDTHS
 from packweight.formats.matrix import PackedMatrix
-from packweight.tensor import operators
+from packweight.tensor import operators, read_only
 from packweight.tensor.parts import Parts, arrange, flatten, has_values, joined_shape, unflatten
 from packweight.tensor.table import FUNCTIONS, OPERATORS
 
@@ -171,7 +171,10 @@ class PackedTensor(Tensor):
 
 def _unlinked(result: Any) -> Any:
     """A view holds its base, which would keep the base's bytes alive and stop Module.to from swapping it."""
-    return result.detach() if type(result) is PackedTensor and result._is_view() else result
+    if type(result) is PackedTensor:
+        return result.detach() if result._is_view() else result
+    is_decoded_view = type(result) is Tensor and is_packed(result._base) and not torch.compiler.is_compiling()
+    return read_only.guard(result.detach()) if is_decoded_view else result
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -198,8 +201,8 @@ def _run_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if is_large and func.overloadpacket not in _warned:
         _warned.add(func.overloadpacket)
         warnings.warn(
-            f"{func.overloadpacket} has no packed form for these arguments, so it reads a dense copy of the weight, "
-            "and writes to its result do not reach the weight; call `weight.dequantize()` where that is intended",
+            f"{func.overloadpacket} has no packed form for these arguments, so it reads a dense copy of the weight; "
+            "call `weight.dequantize()` where that is intended",
             stacklevel=_levels_to_caller(),
         )
     args, kwargs = tree_map_only(PackedTensor, decode, (args, kwargs))
@@ -235,7 +238,12 @@ def rebuild(
     data: list[Tensor], layouts: str, shape: Sequence[int], dtype: torch.dtype, transposed: bool, is_parameter: bool
 ) -> PackedTensor:
     """Unpickles. Saved files name this function, so its name and arguments stay as they are."""
-    parts = unflatten(data, layouts)
+    if type(transposed) is not bool or not _is_shape(shape):
+        raise PackweightError(f"a saved packed weight is damaged: shape={shape!r:.80}, transposed={transposed!r:.80}")
+    try:
+        parts = unflatten(data, layouts)
+    except (StopIteration, TypeError, AttributeError) as error:
+        raise PackweightError("a saved packed weight is damaged: some of its bytes are missing") from error
     if not all(_tables_stay_inside(part) for part in parts if has_values(part.rows)):
         raise PackweightError("a saved packed weight is damaged: its tables point outside its rows")
     tensor = PackedTensor(parts, shape, dtype, transposed=transposed)
@@ -243,11 +251,16 @@ def rebuild(
     return tensor
 
 
+def _is_shape(shape: Any) -> bool:
+    return isinstance(shape, tuple | list) and all(type(size) is int and 0 <= size < 2**63 for size in shape)
+
+
 def _tables_stay_inside(part: PackedMatrix) -> bool:
     """Kernels use these words as addresses, and a pickle may come from anywhere."""
     layout, checks = part.layout.widened, []
     if layout.ordered:
-        checks += [part.section("order") >= 0, part.section("order") < layout.columns]
+        order = part.section("order")
+        checks.append(order.sort().values == torch.arange(layout.columns, device=order.device))
     if layout.codes == "mixed":
         runs = part.section("runs").long()
         code_bytes = 4 * (runs * runs.new_tensor(UINT_WIDTHS)).sum(-1)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 
 from packweight import kernels
 from packweight.errors import PackweightError
@@ -19,6 +20,11 @@ aten = torch.ops.aten
 
 def _multiply(x: Tensor, weight: PackedTensor, bias: Tensor | None, m_sizes: Tensor | None, transposed: bool) -> Tensor:
     """Calls the kernel directly unless autograd or a tracer has to see the product: the operator costs far more."""
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:  # a tangent would be dropped unnoticed
+        raise PackweightError(
+            "torch.func transforms and forward-mode gradients do not pass through a packed weight; "
+            "use torch.autograd.grad, or call packweight.dequantize_model first"
+        )
     if _is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     recorded = (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
@@ -47,9 +53,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 @function(torch.matmul, Tensor.matmul, Tensor.__matmul__)
 def matmul(input: Tensor, other: Tensor, out: Tensor | None = None) -> Any:
-    if not isinstance(other, PackedTensor) or other.dim() != 2 or is_packed(input) or out is not None:
+    if is_packed(input) == is_packed(other) or out is not None:
         return NotImplemented
-    return _multiply(input, other, None, None, True)
+    if isinstance(other, PackedTensor):
+        return _multiply(input, other, None, None, True) if other.dim() == 2 else NotImplemented
+    if isinstance(input, PackedTensor) and input.dim() == 2 < other.dim():  # torch would expand the weight to the batch
+        return _multiply(other.mT, input, None, None, False).mT.contiguous()
+    return NotImplemented
 
 
 @function(torch.addmm, Tensor.addmm)

@@ -20,6 +20,8 @@ aten = torch.ops.aten
 
 # Requantizing warns when its error is more than this share of the update.
 _LOST_SHARE = 0.5
+# Rows are padded to whole words, and experts to the largest of them.
+_BUDGET_SLACK = 1.01
 
 
 def quantize(tensor: Tensor, format: str, **options: Any) -> PackedTensor:
@@ -37,6 +39,12 @@ def quantize(tensor: Tensor, format: str, **options: Any) -> PackedTensor:
         raise PackweightError("a tensor on the meta device has no values to quantize; load it first")
     dense = tensor.dequantize(torch.float32) if isinstance(tensor, PackedTensor) else tensor.detach()
     matrix = encode(_encodable(dense.flatten(1) if dense.dim() > 3 else dense, name), name, **options)
+    if (budget := options.get("bits")) and (spent := 8 * matrix.nbytes / tensor.numel()) > _BUDGET_SLACK * budget:
+        warnings.warn(
+            f"{name} takes at least {spent:.2f} bits a weight for the shape {list(tensor.shape)}, so bits={budget} "
+            "is exceeded",
+            stacklevel=2,
+        )
     return to(PackedTensor([matrix], tensor.shape, tensor.dtype), device=tensor.device).tiled()
 
 
