@@ -1,6 +1,7 @@
 """Weight-quantized models in ordinary PyTorch: the weights stay packed and fused kernels multiply with them."""
 
 import importlib
+import sys
 from typing import Any
 
 from packweight.errors import PackweightError
@@ -38,3 +39,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+def _rebuild(*args: Any) -> Any:
+    return importlib.import_module("packweight.tensor.packed").rebuild(*args)
+
+
+# `torch.load(weights_only=True)` imports nothing, so it has to be told of the function that saved weights name.
+if hasattr(sys.modules.get("torch"), "serialization"):
+    sys.modules["torch"].serialization.add_safe_globals([(_rebuild, "packweight.tensor.packed.rebuild")])

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from tensor_support import KINDS, assert_holds, random_weight
@@ -234,3 +235,14 @@ def test_the_memory_is_never_handed_out_as_dense(tmp_path):
 def test_a_packed_bias_leaves_the_weight_packed():
     (weight, _), (bias, dense_bias) = random_weight("q4_k"), random_weight("q8_0", (2, 32), viewed_as=(40,))
     torch.testing.assert_close(F.linear(torch.zeros(1, 256), weight, bias)[0], dense_bias)
+
+
+def test_safetensors_is_refused_with_the_way_out(tmp_path):
+    with pytest.raises(pw.PackweightError, match=r"packweight\.save"):
+        safetensors.torch.save_file({"weight": random_weight("q4_k")[0]}, tmp_path / "x.safetensors")
+
+
+def test_a_bare_import_lets_a_new_process_load_weights_only(tmp_path):
+    torch.save(random_weight("q4_k")[0], tmp_path / "x.pt")
+    script = "import sys, torch, packweight; print(torch.load(sys.argv[1], weights_only=True).format)"
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "x.pt"], text=True) == "q4_k\n"
