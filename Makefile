@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test test-hub lint gpu
+.PHONY: demo test test-hub test-sanitized lint gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/packweight generate HuggingFaceTB/SmolLM2-135M-Instruct --format q8_0 --prompt "What is the capital of France?"
@@ -17,6 +17,15 @@ test: $(VENV)/.development
 # These tests download a few small models.
 test-hub: $(VENV)/.development
 	$(BIN)/python -m pytest -m hub
+
+# Linux with GCC. The slow build has an environment of its own. Python itself leaks, and ASan needs libstdc++ early.
+SANITIZED_TESTS ?= tests/robustness tests/kernels/test_cpu.py tests/models/test_fused_step.py tests/formats
+test-sanitized:
+	SKBUILD_CMAKE_DEFINE=PACKWEIGHT_SANITIZE=ON SKBUILD_CMAKE_BUILD_TYPE=Debug SKBUILD_BUILD_DIR=build/sanitized \
+	  $(MAKE) $(VENV)/sanitized/.development VENV=$(VENV)/sanitized
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	  $(VENV)/sanitized/bin/python -m pytest --capture=sys -m "not hub" $(SANITIZED_TESTS)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

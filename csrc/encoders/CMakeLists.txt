@@ -7,7 +7,7 @@ function(add_block_encoders isa)
   target_link_libraries(_encoders PRIVATE encoders_${isa})
 endfunction()
 
-add_block_encoders(baseline -O2)
+add_block_encoders(baseline $<$<NOT:$<CONFIG:Debug>>:-O2>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_block_encoders(avx2 -mavx2)
   target_compile_definitions(_encoders PRIVATE PACKWEIGHT_ENCODERS_AVX2)
