@@ -1,4 +1,4 @@
-"""transformers' dynamic cache layers, held in float16 with room to grow while the fused step is the one that uses them."""
+"""transformers' dynamic cache layers, held in float16 with room to grow while the fused step uses them."""
 
 from typing import Any
 
@@ -27,6 +27,10 @@ class HalfLayer(DynamicLayer):
         vars(self).setdefault("keys", keys)
         vars(self).setdefault("values", values)
         return vars(self)[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Shallow copies would write to one buffer, and a pickle would hold its unused memory."""
+        return {"keys": self.keys, "values": self.values, **vars(self), "_cache": None}
 
     def _buffered(self) -> Cache | None:
         return None if "keys" in vars(self) or "values" in vars(self) else self._cache

@@ -29,6 +29,7 @@ def describe(decoder: Any) -> DecoderStack:
         require(known, f"{name} is a {kind.__module__}.{kind.__name__}")
         require("forward" not in vars(module), f"{name} has had its forward method replaced")
         require(not module.training, "the model is in training mode")
+    require(len(decoder.layers) == decoder.config.num_hidden_layers, "the config has another number of layers")
     reader = _Reader(decoder.config)
     layers = [reader.layer(layer, index) for index, layer in enumerate(decoder.layers)]
     require(layers, "the model has no layers")
@@ -111,7 +112,8 @@ class _Reader:
 
     def layer(self, module: Any, index: int) -> Layer:
         config, family, attention = self.config, self.family, module.self_attn
-        require(attention.is_causal and attention.layer_idx == index, "its attention is not the usual causal kind")
+        causal = attention.is_causal and getattr(config, "is_causal", True)
+        require(causal and attention.layer_idx == index, "its attention is not the usual causal kind")
         kind = config.layer_types[index] if getattr(config, "layer_types", None) else None
         slides = kind == "sliding_attention" if kind else family.slides
         rotary = rotary_kinds(config).index((kind,)) if kind and family.rotary_by_layer_type else 0

@@ -103,15 +103,15 @@ class FusedForward:
         decoder: Any = self._decoder()
         if decoder.training:
             return "the model is in training mode", None, None
-        if not decoder.norm.weight.is_cpu:
+        if not getattr(getattr(decoder.norm, "weight", None), "is_cpu", True):
             return "the weights are not on the CPU", None, None
         if decoder.config._attn_implementation not in ("sdpa", "eager"):
             return f"its attention is {decoder.config._attn_implementation}", None, None
         watch, stack = self._described or (None, None)
-        weights = watch.unchanged((decoder.layers, decoder.norm)) if watch else None
+        weights = watch.unchanged((decoder.layers, decoder.norm), decoder.config) if watch else None
         if watch is None or weights is None:
             watch, stack = self._described = self._describe(decoder)
-            weights = watch.unchanged((decoder.layers, decoder.norm))
+            weights = watch.unchanged((decoder.layers, decoder.norm), decoder.config)
         obstacle = stack if isinstance(stack, str) else "a module has a hook" if watch.has_hooks else None
         return obstacle, stack, weights
 
@@ -125,7 +125,7 @@ class FusedForward:
             if forward := this():
                 forward._described = None
 
-        watch = Watch((decoder.layers, decoder.norm), forget)
+        watch = Watch((decoder.layers, decoder.norm), decoder.config, forget)
         try:
             return watch, describe(decoder)
         except UnsupportedError as error:
@@ -145,6 +145,6 @@ def _run(decoder: Any, stack: Any, arguments: dict[str, Any]) -> Any:
     )
     use_cache = given.pop("use_cache", decoder.config.use_cache)
     plain = all(type(each) is Tensor and each.is_cpu for each in (ids, embeddings, mask, positions) if each is not None)
-    if wants_more or not given.pop("return_dict", True) or given or not plain or len(caches) > 1:
+    if wants_more or not given.pop("return_dict", decoder.config.return_dict) or given or not plain or len(caches) > 1:
         return None
     return run(decoder, stack, ids, embeddings, mask, positions, caches[0] if caches else None, use_cache, cache_name)

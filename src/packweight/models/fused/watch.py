@@ -21,7 +21,7 @@ class Watch:
     never comes to mean another object.
     """
 
-    def __init__(self, roots: tuple[nn.Module, ...], on_loss: Callable[[Any], None]) -> None:
+    def __init__(self, roots: tuple[nn.Module, ...], config: Any, on_loss: Callable[[Any], None]) -> None:
         modules = [module for root in roots for module in root.modules()]
         hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
         hooks += [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks)]
@@ -29,7 +29,7 @@ class Watch:
         names = (getattr(hook, "__name__", "") for each in hooks for hook in each.values())
         self.has_hooks = any(name != "output_capturing_hook" for name in names)
 
-        attributes = [vars(module) for module in modules]
+        attributes = [vars(each) for each in (config, *modules)]
         members = [each for module in modules for each in (module._modules, module._parameters) if each]
         self._dicts = [*attributes, *members, *hooks]
         self._snapshot = native_module("_kernels").DictSnapshot(self._dicts)
@@ -38,7 +38,8 @@ class Watch:
         slots = [(each, name) for each in members for name, value in each.items() if isinstance(value, Tensor)]
         self._packed = _columns([slot for slot in slots if isinstance(getitem(*slot), PackedTensor)])
         self._dense = _columns([slot for slot in slots if not isinstance(getitem(*slot), PackedTensor)])
-        self._roots = list(map(id, roots))
+        self._roots = list(map(id, (config, *roots)))
+        self._config = config  # keeps its address taken
         parts, dense = self._weights()
         self._places = _places(parts, dense)
         self._references = [weakref.ref(each, on_loss) for each in chain(modules, *parts)]
@@ -46,9 +47,9 @@ class Watch:
     def _weights(self) -> tuple[list[Any], list[Tensor]]:
         return list(map(_parts_of, map(getitem, *self._packed))), list(map(getitem, *self._dense))
 
-    def unchanged(self, roots: tuple[nn.Module, ...]) -> Any:
+    def unchanged(self, roots: tuple[nn.Module, ...], config: Any) -> Any:
         """The weights, to be held while their addresses are in use, or None if anything has changed."""
-        if list(map(id, roots)) != self._roots or not self._snapshot.holds():
+        if list(map(id, (config, *roots))) != self._roots or not self._snapshot.holds():
             return None
         try:
             weights = self._weights()
@@ -62,4 +63,8 @@ def _columns(slots: list[tuple[Any, str]]) -> tuple[list[Any], list[str]]:
 
 
 def _places(parts: list[Any], dense: list[Tensor]) -> list[Any]:
-    return [*map(id, chain(*parts)), *map(Tensor.data_ptr, dense), *map(attrgetter("dtype", "nbytes"), dense)]
+    # Packed bytes are never written to, but sharing them with another process moves them.
+    matrices = list(chain(*parts))
+    tables = [matrix.shared for matrix in matrices if matrix.shared is not None]
+    addresses = map(Tensor.data_ptr, chain(map(attrgetter("rows"), matrices), tables, dense))
+    return [*map(id, matrices), *addresses, *map(attrgetter("dtype", "nbytes"), dense)]
