@@ -161,3 +161,20 @@ def test_a_model_quantized_to_exl2_is_saved_in_its_layout(model_type, tmp_path):
     assert "model.layers.0.self_attn.k_proj.q_invperm" in tensors
     assert settings(tmp_path)["quant_method"] == "exl2"
     assert relative_error(logits(pw.from_pretrained(tmp_path, dtype=torch.float16)), logits(model)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "keys"),
+    [
+        ("phi3", {"hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 1, "intermediate_size": 80}, 24),
+        ("qwen2", {"hidden_size": 80, "num_key_value_heads": 1}, 40),
+        ("gpt2", {"hidden_size": 80}, None),
+        ("gpt_oss", {"hidden_size": 80, "intermediate_size": 48}, 64),
+    ],
+)
+def test_each_piece_of_a_fused_projection_loses_its_own_padding(model_type, sizes, keys, tmp_path):
+    model = pw.quantize_model(tiny_model(model_type, **sizes), "exl2", recipe=[(4, 0.4, 32), (2, 0.6, 16)])
+    pw.save(model, tmp_path)
+    assert relative_error(logits(pw.from_pretrained(tmp_path)), logits(model)) < TOLERANCES[torch.float16]
+    if keys:
+        assert len(pw.load(tmp_path)["model.layers.0.self_attn.k_proj.weight"]) == keys

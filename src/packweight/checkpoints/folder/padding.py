@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 # A pattern for the end of a layer's name, and the config keys that give its outputs and its inputs.
 _SIZE_KEYS = (
     (r"lm_head", "vocab_size", "hidden_size"),
-    (r"(q|k|v|qkv|gate_up)_proj", None, "hidden_size"),
+    (r"q_proj", "attention_size", "hidden_size"),
+    (r"(k|v)_proj", "key_size", "hidden_size"),
+    (r"(qkv|gate_up)_proj", None, "hidden_size"),
     (r"o_proj", "hidden_size", "attention_size"),
     (r"shared_expert\.(gate|up)_proj", "shared_expert_intermediate_size", "hidden_size"),
     (r"shared_expert\.down_proj", "hidden_size", "shared_expert_intermediate_size"),
@@ -33,6 +35,7 @@ def true_shape(
     sizes = {key: value for key, value in config.items() if type(value) is int and value > 0}
     heads = sizes.get("num_attention_heads", 0)
     sizes["attention_size"] = heads * sizes.get("head_dim", 0) or sizes.get("hidden_size", 0)
+    sizes["key_size"] = sizes["attention_size"] * sizes.get("num_key_value_heads", heads) // max(heads, 1)
     sizes["expert_size"] = sizes.get("moe_intermediate_size") or sizes.get("intermediate_size", 0)
     for pattern, *keys in _SIZE_KEYS:
         if re.search(rf"(^|\.){pattern}$", prefix):

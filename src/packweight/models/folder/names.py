@@ -111,6 +111,14 @@ class Skeleton:
         down = self.shapes.get(f"{stack}.down_proj", (0, 0))
         return down[-1] != down[-2] and down[-1] == self.config.get_text_config().hidden_size
 
+    def split_sizes(self, rows: int, count: int) -> list[int]:
+        """The rows of each of the `count` projections that a fused one is made of."""
+        if count < 3:
+            return [rows // count] * count
+        config = self.config.get_text_config()
+        queries = config.num_attention_heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size
+        return [queries, (rows - queries) // 2, (rows - queries) // 2]
+
     def split_spelling(self, name: str) -> Spelling | None:
         """The usual way to store a parameter as single matrices, if it is not one."""
         return next(iter(self.spellings(name)), None)

@@ -127,17 +127,25 @@ class _Reader:
         return tensor.mT if isinstance(tensor, PackedTensor) and self.skeleton.is_conv1d(name) else tensor
 
     def _read_pieces(self, name: str, spelling: Spelling) -> Tensor:
-        conv1d = self.skeleton.is_conv1d(name)
+        conv1d, is_stack = self.skeleton.is_conv1d(name), self.skeleton.is_stack(name)
+        shape = self.skeleton.shapes[name][1:] if is_stack else self.skeleton.shapes[name]
+        rows, *inputs = shape[::-1] if conv1d or spelling.transposed else shape
 
-        def matrix(piece: str) -> Tensor:
-            tensor = self.checkpoint.read(self.stored[piece])
+        def matrix(piece: str, size: int) -> Tensor:
+            stored = self.stored[piece]
+            tensor = self.checkpoint.read(stored)
+            # Each piece is padded on its own, so the padding of the first would end up in the middle.
+            if self.checkpoint.padding(stored.rpartition(".")[0] + ".weight") != (1, 1) and tensor.dim() == len(shape):
+                tensor = self._unpadded(stored, tensor, (size, *inputs))
             return tensor.t() if conv1d and not isinstance(tensor, PackedTensor) else tensor
 
-        if spelling.stacked:  # each projection is stacked first, as gate and up may differ in layout
-            pieces = [_stack(list(map(matrix, names))) for names in zip(*spelling.groups, strict=True)]
-        else:
-            pieces = list(map(matrix, spelling.names))
-        joined = _join(pieces, dim=1 if self.skeleton.is_stack(name) else 0)
+        # Each projection is stacked first, as gate and up may differ in layout.
+        projections = list(zip(*spelling.groups, strict=True))
+        pieces = [
+            _stack([matrix(piece, size) for piece in names]) if spelling.stacked else matrix(names[0], size)
+            for names, size in zip(projections, self.skeleton.split_sizes(rows, len(projections)), strict=True)
+        ]
+        joined = _join(pieces, dim=1 if is_stack else 0)
         return joined.mT if conv1d or spelling.transposed else joined
 
     def _unpadded(self, stored: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -105,7 +105,8 @@ class ModelWriter:
         rows = tensor.mT if conv1d or spelling.transposed else tensor
         for index, group in enumerate(spelling.groups):
             matrix = rows[index] if spelling.stacked else rows
-            for piece, value in zip(group, matrix.split(self._split_sizes(len(matrix), len(group))), strict=True):
+            sizes = self._skeleton.split_sizes(len(matrix), len(group))
+            for piece, value in zip(group, matrix.split(sizes), strict=True):
                 yield piece, value.mT if conv1d else value
 
     def _is_split(self, name: str, tensor: Tensor, spelling: Spelling) -> bool:
@@ -120,13 +121,6 @@ class ModelWriter:
         # Blocks that cross rows cannot be cut into experts, and gate and up of two formats cannot share a tensor.
         whole_rows = tensor.parts[0].layout.columns == tensor.shape[-1]
         return whole_rows and (self._skeleton.splits_experts or "+" in tensor.format)
-
-    def _split_sizes(self, rows: int, count: int) -> list[int]:
-        if count < 3:
-            return [rows // count] * count
-        config = self._skeleton.config.get_text_config()
-        queries = config.num_attention_heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size
-        return [queries, (rows - queries) // 2, (rows - queries) // 2]
 
     def _add_chatglm(self, name: str, tensor: Tensor, config: dict[str, Any]) -> None:
         stored, third = chatglm.stored_name(name)
