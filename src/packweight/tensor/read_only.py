@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from packweight.errors import PackweightError
 
 _ASSIGNMENTS = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "ifloordiv", "imod", "ipow")}
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 _NO_WRITES = {"requires_grad_", "detach_", "share_memory_"}
 
 
@@ -35,7 +36,7 @@ class ReadOnlyView(Tensor):
             result = func(*args, **kwargs)
             if not args or not _is_guarded(args[0]):
                 return result
-            return tree_map_only(Tensor, lambda x: guard(x) if torch._C._is_alias_of(x, args[0]) else x, result)
+            return tree_map_only(Tensor, lambda x: guard(x) if _is_alias_of(x, args[0]) else x, result)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._plain(), memo)
