@@ -11,6 +11,7 @@
 #include "decoders/nonlinear.h"
 #include "decoders/planar.h"
 #include "decoders/simple.h"
+#include "loops/headers.h"
 #include "loops/layers.h"
 #include "loops/probes.h"
 

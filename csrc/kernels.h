@@ -14,8 +14,8 @@ namespace packweight {
 struct Span {
   const uint8_t* blocks;
   int64_t column, columns;
-  const float* scales;  // [step][16], from the header, starting at the step that holds `column`
-  int scale_shift;
+  const float* scales;  // [step][16] from the header, starting at first_step
+  int scale_shift, first_step;
   const uint8_t* table;  // the matrix's table as byte codes, or its type's grid
 };
 
@@ -94,7 +94,8 @@ struct Kernels {
   void (*from_floats)(const float* source, Float type, int64_t count, void* result);
   void (*rotate)(float* values, int64_t count, int size);
   void (*round_activations)(const float* values, int64_t count, CodeShape shape, uint8_t* result);
-  void (*header_scales)(const Matrix& matrix, const uint8_t* header, int64_t first, int64_t last, float* result);
+  void (*header_scales)(const Matrix& matrix, Scales kind, const uint8_t* header, int64_t first, int64_t last,
+                        float* result);
   // An unpacked panel of `codes` codes to [column][16] floats, exactly as the format defines them.
   void (*expand)(const void* panel, int64_t codes, CodeShape shape, Lookup lookup, const float* table, const Span& span,
                  Float rounding, float* result);

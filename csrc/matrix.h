@@ -16,7 +16,8 @@ struct Refusal : std::runtime_error {
 };
 
 enum class Float { f32, f16, bf16 };
-enum class Scales { none, f32, f16, bf16, nested, squared };
+// The last two are quicker ways to decode the two before, which the fast mode takes.
+enum class Scales { none, f32, f16, bf16, nested, squared, nested_usual, squared_unrounded };
 
 constexpr int64_t size_of(Float type) { return type == Float::f32 ? 4 : 2; }
 constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }

@@ -17,6 +17,7 @@ Plan::Plan(const Matrix& matrix, bool exact)
       matrix(matrix),
       layout(*matrix.layout),
       rounds_inputs_(!exact),
+      scales_(layout.scales),
       row_bytes_used_(layout.header_bytes),
       grid_(grid_of(layout.codes)) {
   if (!matrix.rows || (layout.shared_words && !matrix.shared)) throw Refusal("the weight's memory was freed");
@@ -28,6 +29,9 @@ Plan::Plan(const Matrix& matrix, bool exact)
     add_run(layout.codes, layout.stored_columns);
   }
   if (layout.order >= 0) check_order();
+  if (!exact && scales_ == Scales::squared) scales_ = Scales::squared_unrounded;
+  if (!exact && scales_ == Scales::nested && is_usual_nested_map(matrix.floats(layout.nested_map)))
+    scales_ = Scales::nested_usual;
   // The padding keeps rows whose length is a power of two from competing for the same cache sets.
   input_bytes_ = round_up(rounds_inputs_ ? input_bytes_ : 4 * layout.stored_columns, 64) | 64;
 }
@@ -132,8 +136,8 @@ Span Plan::span(int64_t tile, const Run& run, int64_t column, int64_t columns, W
   }
   const int64_t first = column >> layout.scale_shift, last = ((column + columns - 1) >> layout.scale_shift) + 1;
   float* scales = workspace.scales[stream].get<float>((last - first) * kTileRows);
-  isa.header_scales(matrix, bytes, first, last, scales);
-  return {bytes + kTileRows * begin, column, columns, scales, layout.scale_shift, grid_ ? grid_ : table_};
+  isa.header_scales(matrix, scales_, bytes, first, last, scales);
+  return {bytes + kTileRows * begin, column, columns, scales, layout.scale_shift, int(first), grid_ ? grid_ : table_};
 }
 
 const float* Plan::decode(const Run& run, const Span& span, Workspace& workspace) const {

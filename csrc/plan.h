@@ -63,6 +63,7 @@ class Plan {
   Run runs_[6];
   size_t run_count_ = 0;
   bool rounds_inputs_;
+  Scales scales_;
   Lookup lookup_ = Lookup::none;
   int64_t input_bytes_ = 0, row_bytes_used_;
   float unit_ = 1;

@@ -1,6 +1,7 @@
 #include "tables.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 namespace packweight {
@@ -70,9 +71,26 @@ bool is_mirrored(const float* pairs) {
   int mismatches = 0;
   for (int i = 0; i < 128; i += 2) {
     const float x = pairs[i], y = pairs[i + 1];
-    mismatches += (pairs[128 + i] != -x) | (pairs[129 + i] != y) | (pairs[256 + i] != x) | (pairs[257 + i] != -y) |
-                  (pairs[384 + i] != -x) | (pairs[385 + i] != -y);
+    mismatches += (x < 0) | (y < 0) | (pairs[128 + i] != -x) | (pairs[129 + i] != y) | (pairs[256 + i] != x) |
+                  (pairs[257 + i] != -y) | (pairs[384 + i] != -x) | (pairs[385 + i] != -y);
   }
+  return !mismatches;
+}
+
+bool is_usual_nested_map(const float* map) {
+  static const auto usual = [] {
+    std::array<float, 256> values{};
+    for (int e = 0; e < 7; ++e) {
+      for (int j = 0; j < 1 << e; ++j) {
+        const double size = std::pow(10, e - 6) * (0.1 + 0.9 * (j + 0.5) / (1 << e));
+        values[127 + (1 << e) + j] = float(size), values[127 - (1 << e) - j] = float(-size);
+      }
+    }
+    values[255] = 1;
+    return values;
+  }();
+  int mismatches = 0;
+  for (int i = 0; i < 256; ++i) mismatches += !(std::abs(map[i] - usual[i]) <= 1e-5f * std::abs(usual[i]));
   return !mismatches;
 }
 

@@ -14,8 +14,11 @@ void set_grid(std::string_view type, std::span<const int8_t> points);
 // Null for a type that has none.
 const uint8_t* grid_of(std::string_view type);
 
-// Whether bits 6 and 7 of a code only negate the first and the second value of its pair.
+// Whether bits 6 and 7 of a code are the signs of the first and the second value of its pair.
 bool is_mirrored(const float* pairs);
+
+// Whether these 256 values are the map that bitsandbytes always writes.
+bool is_usual_nested_map(const float* map);
 
 // Rounds a table of `entries` codes, with one or two values each, to the bytes that decoders/planar.h looks up.
 // Returns the value of one step.

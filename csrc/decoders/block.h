@@ -49,8 +49,7 @@ struct Block {
   }
 
   PW_INLINE F32 header_scale(int v) const {
-    const int64_t step = ((column + v) >> span.scale_shift) - (span.column >> span.scale_shift);
-    return load<F32>(span.scales + kTileRows * step + first_lane);
+    return load<F32>(span.scales + kTileRows * (((column + v) >> span.scale_shift) - span.first_step) + first_lane);
   }
 };
 

@@ -67,11 +67,17 @@ struct Pair : SignedCodes<64, 8 * Bits, 32, Bits == 2 ? kSmallTableReach : kLarg
 
 // A 256-entry grid in which bits 6 and 7 negate the first and second value. Its table holds one quadrant's sizes.
 struct MirroredPair : SignedCodes<64, 32, 32, kLargeTableReach, true>, HeaderScales, NeedsAllRegisters {
-  static PW_INLINE U32 codes(const Block& b, int v) {
-    const U8 indices = U8(b.word(v / 8 * 4));
-    const bool second = v / 4 % 2;
-    const U32 sizes = long_lookup<64>(b.span.table + second * 64, U32(indices & 63));
-    return add_to_bytes(negate_where(U32(I8(second ? indices : indices + indices) < 0), sizes), kZero);
+  static PW_INLINE Eight sizes(const Block& b, int v) {
+    const U32 indices = b.word(v / 2) & 0x3f3f3f3f;
+    return {long_lookup<64>(b.span.table, indices), long_lookup<64>(b.span.table + 64, indices)};
+  }
+  static PW_INLINE Eight signs(const Block& b, int v) {
+    const U8 second = U8(b.word(v / 2)) | 1;
+    return {U32(second + second), U32(second)};
+  }
+  static PW_INLINE Eight eight(const Block& b, int v) {
+    const Eight size = sizes(b, v), sign = signs(b, v);
+    return {add_to_bytes(with_signs(size.low, sign.low), kZero), add_to_bytes(with_signs(size.high, sign.high), kZero)};
   }
 };
 

@@ -114,17 +114,25 @@ struct BlockTotal<D> {
 
 template <class D, int Group>
 PW_INLINE void add_group(const Block& block, int v, const RoundedGroup<Group>& x, BlockTotal<D>* totals) {
+  // Where a decoder has sizes and signs apart, the signs go to the activations, and no zero code is needed.
+  constexpr bool kSignsApart = requires { D::signs(block, v); };
   const Block codes = D::kValues > 64 ? block.afresh() : block;
   GroupSum<fills_bytes(D::kShape)> sums[kJointSlices<D>];
-  PW_UNROLL for (auto& sum : sums) sum.start(x.facts, D::kZero);
+  PW_UNROLL for (auto& sum : sums) sum.start(x.facts, D::kZero && !kSignsApart);
   PW_UNROLL for (int step = 0; step < Group / 8; ++step) {
     // Where a word's high nibbles are 16 values on, taking them next frees its register.
     const int i = D::kValues == 32 && Group == 32 ? step / 2 + step % 2 * 2 : step;
     const U32 low = splat(x.codes[2 * i]), high = splat(x.codes[2 * i + 1]);
     PW_UNROLL for (int slice = 0; slice < kJointSlices<D>; ++slice) {
-      const Eight eight = eight_codes<D>(codes.slice(slice), v + 8 * i);
-      sums[slice].add(eight.low, low);
-      sums[slice].add(eight.high, high);
+      if constexpr (kSignsApart) {
+        const Eight sizes = D::sizes(codes.slice(slice), v + 8 * i), signs = D::signs(codes.slice(slice), v + 8 * i);
+        sums[slice].add(sizes.low, with_signs(low, signs.low));
+        sums[slice].add(sizes.high, with_signs(high, signs.high));
+      } else {
+        const Eight eight = eight_codes<D>(codes.slice(slice), v + 8 * i);
+        sums[slice].add(eight.low, low);
+        sums[slice].add(eight.high, high);
+      }
     }
   }
   PW_UNROLL for (int slice = 0; slice < kJointSlices<D>; ++slice) totals[slice].add(block.slice(slice), v, sums[slice],

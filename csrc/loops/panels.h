@@ -96,37 +96,5 @@ void expand(const void* panel, int64_t codes, CodeShape shape, Lookup lookup, co
   }
 }
 
-// Decodes steps [first, last) of a tile's header; see Layout in formats/layout.py.
-void header_scales(const Matrix& matrix, const uint8_t* header, int64_t first, int64_t last, float* result) {
-  const Layout& layout = *matrix.layout;
-  const auto each_step = [&](auto decode) {
-    for (int64_t step = first; step < last; ++step) {
-      PW_UNROLL for (int lane = 0; lane < kTileRows; lane += kLanes) {
-        const auto word = [&](int64_t index) { return load<U32>(header + 4 * (kTileRows * index + lane)); };
-        store<F32>(result + (step - first) * kTileRows + lane, decode(word, step));
-      }
-    }
-  };
-  switch (layout.scales) {
-    case Scales::none: return each_step([](auto, int64_t) { return splat(1.0f); });
-    case Scales::f32: return each_step([](auto word, int64_t step) { return F32(word(step)); });
-    case Scales::f16:
-      return each_step([](auto word, int64_t step) { return widen(low_halves(word(step / 2) >> int(step % 2 * 16))); });
-    case Scales::bf16:
-      return each_step([](auto word, int64_t step) { return F32(word(step / 2) >> int(step % 2 * 16) << 16); });
-    case Scales::nested:
-      return each_step([map = matrix.floats(layout.nested_map), codes = 1 + layout.factor_count,
-                        up = layout.scale_shift, down = layout.nested_shift](auto word, int64_t step) {
-        const U32 code = word(codes + (step >> 2)) >> int((step & 3) * 8) & 255;
-        return F32(gather(map, code)) * F32(word(1 + (step << up >> down))) + F32(word(0));
-      });
-    case Scales::squared:
-      return each_step([units = matrix.floats(layout.step_units)](auto word, int64_t step) {
-        const F32 root = to_float((word(step >> 3) >> int((step & 7) * 4) & 15) + 1);
-        return widen(narrow(root * root * units[step]));
-      });
-  }
-}
-
 }  // namespace
 }  // namespace packweight

@@ -21,6 +21,12 @@ PW_INLINE U32 gather(const void* words, U32 indices) {
   return U32(_mm256_i32gather_epi32(static_cast<const int*>(words), __m256i(indices), 4));
 }
 
+PW_INLINE F32 one_of_eight(const float* values, U32 indices) {
+  return _mm256_permutevar8x32_ps(load<F32>(values), __m256i(indices));
+}
+
+PW_INLINE U32 with_signs(U32 bytes, U32 signs) { return U32(_mm256_sign_epi8(__m256i(bytes), __m256i(signs))); }
+
 PW_INLINE U32 lookup(const void* table, U32 indices) {
   return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
 }

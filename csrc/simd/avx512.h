@@ -18,6 +18,9 @@ PW_INLINE F32 widen(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
 PW_INLINE Halves narrow(F32 values) { return Halves(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 PW_INLINE U32 gather(const void* words, U32 indices) { return U32(_mm512_i32gather_epi32(__m512i(indices), words, 4)); }
 
+PW_INLINE F32 one_of_eight(const float* values, U32 indices) { return F32(gather(values, indices & 7)); }
+PW_INLINE U32 with_signs(U32 bytes, U32 signs) { return U32(I8(signs) < 0 ? -U8(bytes) : U8(bytes)); }
+
 PW_INLINE U32 lookup(const void* table, U32 indices) {
   return U32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
 }

@@ -22,6 +22,9 @@ PW_INLINE U32 gather(const void* words, U32 indices) {
   return U32{word(0), word(1), word(2), word(3)};
 }
 
+PW_INLINE F32 one_of_eight(const float* values, U32 indices) { return F32(gather(values, indices & 7)); }
+PW_INLINE U32 with_signs(U32 bytes, U32 signs) { return U32(I8(signs) < 0 ? -U8(bytes) : U8(bytes)); }
+
 PW_INLINE U32 lookup(const void* table, U32 indices) {
   return U32(vqtbl1q_u8(load<uint8x16_t>(table), uint8x16_t(indices)));
 }

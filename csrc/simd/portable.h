@@ -36,6 +36,11 @@ PW_INLINE U32 gather(const void* words, U32 indices) {
   return U32{word(0), word(1), word(2), word(3)};
 }
 
+PW_INLINE F32 one_of_eight(const float* values, U32 indices) { return F32(gather(values, indices & 7)); }
+
+// Negates the bytes where `signs`, which has no zero byte, is negative.
+PW_INLINE U32 with_signs(U32 bytes, U32 signs) { return U32(I8(signs) < 0 ? -U8(bytes) : U8(bytes)); }
+
 // For each byte: 0 if its top bit is set, else the entry of a 16-byte table that its low four bits select.
 __attribute__((noinline, pure)) U32 lookup_or_zero(const void* table, U32 indices) {
   U8 result;

@@ -10,6 +10,7 @@ from support import DATA, EXACT_TOLERANCE, FAST_TOLERANCE, relative_error
 import packweight as pw
 from packweight.formats import planar, tiling
 from packweight.formats.blocks import GGUF_BLOCKS
+from packweight.formats.bnb import nested_table
 from packweight.formats.decode import decode
 from packweight.formats.layout import Layout
 from packweight.formats.matrix import PackedMatrix, join_sections
@@ -132,6 +133,22 @@ def test_nan_reaches_only_its_own_row(kind, poison):
     y = cpu.linear(x, matrix, None, False)
     assert y[0].isfinite().all() and not y[1].isfinite().any() and not y[2].any()
     assert not cpu.linear(x[1:2], matrix, None, False).isfinite().any()
+
+
+@pytest.mark.parametrize("usual", [True, False])
+def test_every_nested_scale_code(usual):
+    layout = Layout("nf4", "table4", 32, scales="nested")
+    nested_map = nested_table() if usual else torch.randn(256)
+    header = [torch.tensor([0.0, 1.0]).repeat(256, 1), torch.arange(256, dtype=torch.uint8)[:, None]]
+    rows = planar.join_rows(layout, header, torch.zeros(256, 16, dtype=torch.uint8))
+    matrix = PackedMatrix(layout, rows, join_sections(layout, table=torch.ones(16), nested_map=nested_map))
+    torch.testing.assert_close(cpu.linear(torch.eye(32)[:1], matrix, None, False)[0], nested_map, rtol=1e-5, atol=0)
+
+
+def test_a_symmetric_grid_in_another_order():
+    matrix = random_matrix("higgs4_mirrored", (64, 256))
+    matrix.section("table").neg_()
+    check_product(matrix, decode(matrix), torch.randn(1, 256))
 
 
 def test_every_float16_converts_both_ways():

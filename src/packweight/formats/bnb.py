@@ -159,7 +159,7 @@ def encode(weight: Tensor, name: str, *, blocksize: int = 64, nested: bool | Non
         data[piece] = _nearest_pairs(unit, name)
     nesting = None
     if nested or (nested is None and name == "nf4"):
-        table, offset = _nested_table().to(flat.device), absmax.double().mean().float()
+        table, offset = nested_table().to(flat.device), absmax.double().mean().float()
         factors, unit = _normalize(absmax - offset, NESTED_BLOCK_SIZE)
         absmax = torch.bucketize(unit, (table[1:] + table[:-1]) / 2, out_int32=True).flatten()[:blocks].byte()
         nesting = Nesting(table, factors, offset)
@@ -224,7 +224,7 @@ def _nearest_pairs(unit: Tensor, name: str) -> Tensor:
     return (16 * codes[:, None] + codes).flatten().to(unit.device, torch.uint8)[pairs]
 
 
-def _nested_table() -> Tensor:
+def nested_table() -> Tensor:
     """0, 1, and both signs of the midpoints of 2^e equal parts of (0.1, 1) * 10^(e-6), in float32 arithmetic."""
     magnitudes = []
     for decade in range(_NESTED_DECADES):

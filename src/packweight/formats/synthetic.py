@@ -10,9 +10,10 @@ from torch import Tensor
 
 from packweight.formats import planar
 from packweight.formats.blocks import FLOAT_BLOCKS, GGUF_BLOCKS, UINT_WIDTHS
+from packweight.formats.bnb import nested_table
 from packweight.formats.decode import STORED_FLOATS
 from packweight.formats.gguf import decode_blocks
-from packweight.formats.layout import NESTED_MAP_SIZE, Layout, ceil_div
+from packweight.formats.layout import Layout, ceil_div
 from packweight.formats.matrix import PackedMatrix, join_sections
 
 _HIGGS: dict[str, Any] = {"scales": "f16", "scale_step": 64, "rounding": "f16", "rotation": 128}
@@ -102,7 +103,7 @@ def _random_section(layout: Layout, name: str, generator: torch.Generator) -> Te
     if name == "step_notes":
         return torch.zeros(size)
     if name == "nested_map":
-        return torch.linspace(-1, 1, NESTED_MAP_SIZE)
+        return nested_table()
     table = 2 * torch.rand(size, generator=generator) - 1
     if layout.format == "higgs4_mirrored":
         signs = torch.tensor([[1, 1], [-1, 1], [1, -1], [-1, -1]])
