@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import os
 from pathlib import Path
 from types import ModuleType
 
@@ -23,7 +24,15 @@ def native_module(name: str) -> ModuleType:
             f"packweight's compiled module {name} does not load ({error}); reinstall packweight with pip"
         ) from error
     module.share_threads(_torch_function("torch_parallel_for"), _torch_function("torch_get_num_threads"))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=functools.partial(_forget_threads, module))
     return module
+
+
+def _forget_threads(module: ModuleType) -> None:
+    """A forked child has none of its parent's OpenMP threads, and would wait for them for ever."""
+    if torch.get_num_threads() > 1:
+        module.share_threads(0, 0)
 
 
 def _torch_function(name: str) -> int:

@@ -12,9 +12,12 @@ if TYPE_CHECKING:
 
 def load(source: Source, **hub: Any) -> dict[str, "Tensor"]:
     """Every tensor under its stored name. Quantized ones are PackedTensors; writing to any never changes the file."""
+    from packweight.formats.host import on_cpu  # read_metadata needs no torch
+
     checkpoint = open_checkpoint(source, **hub)
-    # Like a module's state_dict, it can carry an attribute and still pass through a weights_only load.
-    state: Any = OrderedDict((name, checkpoint.read(name)) for name in checkpoint.tensors)
+    with on_cpu():
+        # Like a module's state_dict, it can carry an attribute and still pass through a weights_only load.
+        state: Any = OrderedDict((name, checkpoint.read(name)) for name in checkpoint.tensors)
     if isinstance(checkpoint, GGUFCheckpoint):
         state.gguf_keys = checkpoint.keys_to_save()
     return state

@@ -3,7 +3,6 @@
 import time
 from typing import Any
 
-import jinja2
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, TextStreamer
@@ -37,7 +36,7 @@ class Speaker:
         """The reply to a conversation, which goes through the chat template."""
         try:
             text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except jinja2.TemplateError as error:
+        except Exception as error:  # a template can raise whatever Python's operators do
             raise PackweightError(
                 f"the model's chat template failed: {error}. Try without --system, or `generate --raw`"
             ) from error

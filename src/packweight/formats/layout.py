@@ -8,7 +8,7 @@ A row depends on no other row, so slicing, joining, stacking and sharding are th
 
 import functools
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -69,7 +69,8 @@ class Layout:
             "rounding": self.rounding in ("f32", "f16", "bf16"),
             "rotation": _is_step(self.rotation, 32) and self.rotation <= MAX_ROTATION,
             "spare_columns": 0 <= self.spare_columns <= MAX_COLUMNS * self.ordered,
-            "mixed_bytes": self.mixed_bytes % 4 == 0 and (self.mixed_bytes > 0) == (self.codes == "mixed"),
+            "mixed_bytes": self.mixed_bytes % 4 == 0
+            and (self.mixed_bytes > 0 if self.codes == "mixed" else self.mixed_bytes == 0),
         }
         for field, holds in rules.items():
             if not holds:
@@ -145,6 +146,10 @@ class Layout:
 @functools.lru_cache(maxsize=4096)
 def parse_layout(text: str) -> Layout:
     try:
-        return Layout(**json.loads(text))
-    except (TypeError, ValueError, AttributeError) as error:
+        values = json.loads(text)
+        for field in fields(Layout):  # 64.0 and True compare like sizes, but are none
+            if field.name in values and type(values[field.name]) is not field.type:
+                raise TypeError(f"its {field.name} is {values[field.name]!r:.80}")
+        return Layout(**values)
+    except (TypeError, ValueError, RecursionError) as error:
         raise PackweightError(f"not the description of a packed weight: {error}") from error

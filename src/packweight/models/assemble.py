@@ -22,6 +22,8 @@ _FLOAT_FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "b
 _NAMES_SHOWN = 8
 # A smaller dense tensor is copied, so that a few norms do not keep a whole file mapped.
 _LARGEST_COPY = 1 << 22
+# No tensor backs the size of a buffer that the model computes, so a config could ask for any.
+MAX_COMPUTED_BYTES = 1 << 28
 
 
 class MisfitError(PackweightError):
@@ -184,6 +186,11 @@ def _compute_buffers(model: Any, stored: Iterable[str], device: torch.device) ->
     pending = []
     for name, buffer in model.named_buffers(remove_duplicate=False):
         if name not in stored:
+            if buffer.nbytes > MAX_COMPUTED_BYTES:
+                raise MisfitError(
+                    f"the config asks for {buffer.nbytes:,} bytes for {name}, and the limit is {MAX_COMPUTED_BYTES:,}; "
+                    "repair it, or ask for a shorter context with max_position_embeddings="
+                )
             owner, _, attribute = name.rpartition(".")
             pending.append(model.get_submodule(owner))
             setattr(

@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from packweight.checkpoints.source import Source, open_checkpoint
 from packweight.errors import PackweightError
+from packweight.formats.host import on_cpu
 from packweight.models.diffusion import renamed_for_diffusers
 from packweight.models.equip import equip
 from packweight.models.matching import Match, Slot, find_slots, match
@@ -24,6 +25,7 @@ KNOWN_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 _ADDED = re.compile("bias|table|modulation|pos_|position")
 
 
+@on_cpu()
 def load_into(
     module: Module,
     source: Source | Mapping[str, Tensor],

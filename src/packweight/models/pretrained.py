@@ -17,6 +17,7 @@ from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.checkpoints.source import HUB_OPTIONS, Source, open_checkpoint
 from packweight.errors import PackweightError
+from packweight.formats.host import on_cpu
 from packweight.models import folder
 from packweight.models.assemble import Device, MisfitError, State, build_model, resolve_device, resolve_dtype
 from packweight.models.device_map import DeviceMap, MaxMemory, main_device, spread, spreads
@@ -27,6 +28,7 @@ from packweight.models.gguf.weights import read_weights
 _MODEL_OPTIONS = ("attn_implementation", "experts_implementation")
 
 
+@on_cpu()
 def from_pretrained(
     source: Source,
     dtype: torch.dtype | str | None = None,

@@ -28,6 +28,9 @@ TORCH_NAMES = {
     "f8_e8m0": "float8_e8m0fnu",
 }
 SHORT_NAMES = {torch_name: name for name, torch_name in TORCH_NAMES.items()}
+MAX_JSON_BYTES = 1 << 27
+MAX_JSON_NESTING = 64
+MAX_DIMENSIONS = 64
 _LENGTH_BYTES = 8
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
@@ -108,12 +111,25 @@ def read_json(file: Path) -> dict[str, Any]:
     if not file.is_file():
         return {}
     try:
+        if file.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"the limit is {MAX_JSON_BYTES:,} bytes")
         content = json.loads(file.read_bytes())
+        _check_nesting(content)
     except (OSError, ValueError, RecursionError) as error:
         raise PackweightError(f"cannot read {file} as JSON ({error}); repair it or fetch it again") from error
     if not isinstance(content, dict):
         raise PackweightError(f"{file} should hold a JSON object; repair it or fetch it again")
     return content
+
+
+def _check_nesting(content: Any) -> None:
+    """Whoever copies or prints a config does so by recursion."""
+    level = [content]
+    for _ in range(MAX_JSON_NESTING + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    if containers:
+        raise ValueError(f"the limit is {MAX_JSON_NESTING} levels of nesting")
 
 
 def _read_safetensors(file: Path) -> dict[str, StoredTensor]:
@@ -134,8 +150,10 @@ def _read_safetensors(file: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for key, entry in header.items():
         dtype, shape, (start, stop) = entry["dtype"].lower(), tuple(entry["shape"]), entry["data_offsets"]
-        if dtype not in TORCH_NAMES or math.prod(filter(None, shape)) >= 2**63:
-            raise PackweightError(f"{file}: tensor {key!r} is {dtype} of shape {list(shape)}, which is not supported")
+        if dtype not in TORCH_NAMES or len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) >= 2**63:
+            raise PackweightError(
+                f"{file}: tensor {key!r} is {dtype} of shape {list(shape)!s:.200}, which is not supported"
+            )
         tensors[key] = _MappedTensor(file, key, dtype, shape, stop - start, mapping, data_start + start)
     return tensors
 
@@ -157,11 +175,13 @@ def _read_pickle(file: Path) -> dict[str, StoredTensor]:
     if not isinstance(state, dict):
         raise PackweightError(f"{file} holds a {type(state).__name__}, not a state dict; save `model.state_dict()`")
     tensors: dict[str, StoredTensor] = {}
+    # Reading copies a strided view, and views can repeat a few bytes to any size. Tied weights repeat theirs a little.
+    room = 4 * file.stat().st_size + (1 << 20)
     for key, tensor in state.items():
         plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.is_cpu
         dtype = SHORT_NAMES.get(str(tensor.dtype).removeprefix("torch.")) if plain else None
-        # An expanded view can claim any size, which making it contiguous would allocate.
-        if not isinstance(key, str) or dtype is None or tensor.nbytes > max(tensor.untyped_storage().nbytes(), 1 << 20):
+        room -= tensor.nbytes if plain and not tensor.is_contiguous() else 0
+        if not isinstance(key, str) or dtype is None or room < 0:
             raise PackweightError(f"{file}: entry {key!r} is not a plain tensor; save a state dict of plain tensors")
         tensors[key] = _LoadedTensor(file, key, dtype, tuple(tensor.shape), tensor.nbytes, tensor)
     return tensors

@@ -42,12 +42,13 @@ def _build(metadata: dict[str, Any]) -> PreTrainedTokenizerFast:
         if (number := ids[role]) is not None and metadata.get(f"{PREFIX}add_{role}_token", role in usual_ends)
     }
     tokenizer.post_processor = _end_adder(ends)
+    length = metadata.get(f"{metadata.get('general.architecture')}.context_length")
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         chat_template=_chat_template(metadata),
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
-        model_max_length=metadata.get(f"{metadata.get('general.architecture')}.context_length"),
+        model_max_length=length if type(length) is int else None,
         **{name: vocabulary.tokens[number] for name, role in _ROLES.items() if (number := ids[role]) is not None},
     )
 
