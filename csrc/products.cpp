@@ -109,6 +109,14 @@ bool is_direct(const Job& job) {
   return job.tokens == 1 && (job.plan.rounds_inputs() || !job.plan.runs()[0].decoder->shape.group);
 }
 
+// The GEMV's own prefetching runs on into the next tile's header, and so falls short of the blocks behind that.
+void prefetch_past_next_header(const Plan& plan, int64_t tile, const Run& run) {
+  const uint8_t* next = plan.matrix.rows + (tile + 1) * kTileRows * plan.layout.row_bytes;
+  const int64_t ahead = kTileRows * run.decoder->block_bytes + kPrefetchDistance;
+  for (int64_t at = 0; at <= kTileRows * plan.layout.header_bytes; at += 64)
+    __builtin_prefetch(next + ahead + at, 0, 1);
+}
+
 // The matrix is cut into kStreams parts, and a task takes the same tiles of each.
 void gemv_task(const Job& job, const uint8_t* x, int64_t task, Workspace& workspace) {
   const Plan& plan = job.plan;
@@ -126,10 +134,7 @@ void gemv_task(const Job& job, const uint8_t* x, int64_t task, Workspace& worksp
       for (int stream = 0; stream < kStreams; ++stream) {
         const int64_t tile = std::min(stream * part + first + i, tiles - 1);
         spans[stream] = plan.span(tile, run, run.column, run.columns, workspace, stream);
-        // The loop's own prefetching runs on into the next tile's header, and so misses the blocks behind that.
-        const uint8_t* next = job.matrix.rows + (tile + 1) * kTileRows * plan.layout.row_bytes + kPrefetchDistance;
-        for (int64_t at = 0; !run.column && at < kTileRows * plan.layout.header_bytes; at += 64)
-          __builtin_prefetch(next + at, 0, 2);
+        if (!run.column && plan.layout.header_bytes) prefetch_past_next_header(plan, tile, run);
       }
       run.decoder->gemv(spans, x + run.input_offset, sums[0]);
     }
