@@ -94,7 +94,6 @@ def test_shallow_copies_of_a_cache_grow_apart():
 
 CACHE_EDITS = {
     "crop": lambda cache: cache.crop(-2),
-    "reset": lambda cache: cache.reset(),
     "reorder": lambda cache: cache.reorder_cache(torch.tensor([1, 1])),
     "repeat and select": lambda cache: (cache.batch_repeat_interleave(2), cache.batch_select_indices([3, 0])),
     "write": lambda cache: cache.layers[1].values.mul_(3),
@@ -113,6 +112,13 @@ def test_an_edited_cache(edit, window):
         return model(IDS, past_key_values=cache).logits
 
     check_paths_agree(edit_and_continue)
+
+
+def test_a_sliding_cache_is_empty_after_a_reset():
+    model = used_model("mistral", sliding_window=12)
+    first = model(IDS)
+    first.past_key_values.reset()
+    assert torch.equal(model(IDS, past_key_values=first.past_key_values).logits, first.logits)
 
 
 @pytest.mark.parametrize("mask", [[1] * 6 + [0] * 3, [1, 0, 0, 1, 1, 0, 1, 1, 1]], ids=["right", "holes"])

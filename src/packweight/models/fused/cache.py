@@ -24,8 +24,8 @@ class HalfLayer(DynamicLayer):
         buffer, held = self._cache
         keys, values = buffer[:, :, :, held - self._needed(held) : held].to(self._dtype)
         self._cache = None
-        vars(self).setdefault("keys", keys)
-        vars(self).setdefault("values", values)
+        self.__dict__.setdefault("keys", keys)
+        self.__dict__.setdefault("values", values)
         return vars(self)[name]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -48,20 +48,21 @@ class HalfLayer(DynamicLayer):
         cache = self._buffered()
         if cache and cache.held + length <= cache.buffer.shape[3]:
             return cache
+        old: torch.Tensor | None
         if cache:
             old = cache.buffer[:, :, :, cache.held - self._needed(cache.held) : cache.held]
         else:
             if not self.is_initialized:
                 self.lazy_initialization(*torch.empty(2, 0, dtype=dtype, device="cpu"))
-            old = torch.stack([self.keys, self.values]) if self.keys.numel() else None
+            old = torch.stack([self.keys, self.values]) if self.get_seq_length() else None
         held = 0 if old is None else old.shape[3]
         buffer = new_buffer(
             layer, batch if old is None else old.shape[1], length + held + max(held // 4, _SPARE_POSITIONS)
         )
         if old is not None:
             buffer[:, :, :, :held] = old
-        vars(self).pop("keys", None)
-        vars(self).pop("values", None)
+        self.__dict__.pop("keys", None)
+        self.__dict__.pop("values", None)
         self._cache, self._dtype = Cache(buffer, held), dtype
         return self._cache
 

@@ -77,7 +77,7 @@ def _parameters(decoder_class: type[nn.Module]) -> tuple[str, ...]:
 class FusedForward:
     def __init__(self, decoder: nn.Module) -> None:
         self._decoder = weakref.ref(decoder)  # no cycle, so that dropping the model frees it at once
-        self._class = type(decoder)
+        self._class: Any = type(decoder)
         # The watch over what was described, and the stack or the reason why there is none.
         self._described: tuple[Watch, Any] | None = None
 
@@ -136,7 +136,7 @@ def _run(decoder: Any, stack: Any, arguments: dict[str, Any]) -> Any:
     """What the stock method would return, or None, with nothing changed, if the call is one for it to serve."""
     from packweight.models.fused.step import run
 
-    cache_name = "cache" if "cache" in _parameters(type(decoder)) else "past_key_values"
+    cache_name = "cache" if "cache" in _parameters(decoder.__class__) else "past_key_values"
     caches = [cache for name in ("cache", "past_key_values") if (cache := arguments.pop(name, None)) is not None]
     given = {name: value for name, value in arguments.items() if value is not None}
     wants_more = any(given.pop(flag, getattr(decoder.config, flag, False)) for flag in _OUTPUT_FLAGS)
