@@ -45,9 +45,9 @@ def contents(path):
     [("llama", "q4_0"), ("llama", "exl2"), ("gpt2", "higgs3"), ("qwen2_moe", "iq4_nl"), ("gpt_oss", "higgs3")],
 )
 def test_calibration_brings_a_live_model_closer_on_other_text(model_type, format):
-    model = tiny_model(model_type, **SHORT).train()
+    model, ids = tiny_model(model_type, **SHORT).train(), torch.randint(3, 96, (68, 32))
     plain, calibrated = (
-        pw.quantize_model(copy.deepcopy(model), format, skip="lm_head", calibration=text) for text in (None, TEXT)
+        pw.quantize_model(copy.deepcopy(model), format, skip="lm_head", calibration=text) for text in (None, ids)
     )
     assert calibrated.training
     assert all(parameter.grad is None for parameter in calibrated.parameters())

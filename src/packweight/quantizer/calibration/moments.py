@@ -20,7 +20,8 @@ _SPANS = (4096, 2048, 1024, 512)
 _STRIPE = 256
 # A few tokens have inputs a thousand times the usual size. At full weight, they would hide all the others.
 _LARGEST_NORM = 16
-_SHRINKAGE = 0.25
+# The diagonal grows by this many times the span over the samples. Held-out text prefers that to a quarter of it.
+_SHRINKAGE = 1.0
 
 # For each input: `spans`, a list of [groups, n, n], where a group is one expert or everything; `samples` [groups];
 # and for importance matrices, unclipped `squares` [experts or 1, in] and their `counts`.
