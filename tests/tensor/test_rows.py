@@ -95,7 +95,7 @@ def test_experts_of_different_formats_stack():
 
 
 def test_exl2_experts_of_different_sizes_become_one_stack():
-    experts = [pw.quantize(torch.randn(32, 128), "exl2", bits=bits) for bits in (3.0, 6.0)]
+    experts = [pw.quantize(torch.randn(32, 128), "exl2", bits=bits) for bits in (3.5, 6.0)]
     stack = torch.stack(experts)
     assert [part.shape for part in stack.parts] == [(2, 32, 128)]
     assert_holds(stack, torch.stack([expert.dequantize() for expert in experts]))
