@@ -31,7 +31,8 @@ struct SmallBlocks {
 
 template <class Levels>
 SmallBlocks<Levels> symmetric_blocks(const Panel& panel, Sweep low, Sweep high = {}) {
-  return {panel, [&](const auto& groups) { return Scales{round_to_half(search_symmetric<Levels>(groups, low, high))}; }};
+  return {panel,
+          [&](const auto& groups) { return Scales{round_to_half(search_symmetric<Levels>(groups, low, high))}; }};
 }
 
 template <class Levels>
@@ -58,7 +59,8 @@ void q4_0(const Panel& panel) {
 }
 
 void q5_0(const Panel& panel) {
-  write_nibble_blocks<5, false>(panel, symmetric_blocks<Integers<-16, 15>>(panel, {-16.9f, 0.35f, 9}, {14.7f, 0.5f, 2}));
+  write_nibble_blocks<5, false>(panel,
+                                symmetric_blocks<Integers<-16, 15>>(panel, {-16.9f, 0.35f, 9}, {14.7f, 0.5f, 2}));
 }
 
 void q4_1(const Panel& panel) { write_nibble_blocks<4, true>(panel, affine_blocks<Integers<0, 15>>(panel)); }
@@ -113,8 +115,10 @@ struct NestedBlock {
     Scales free[kBatches];
     for (int batch = 0; batch < kBatches; ++batch) {
       groups[batch].read(panel, batch * kLanes * Size);
-      if constexpr (kAffine) free[batch] = search_affine<Levels>(groups[batch], sweep, false);
-      else free[batch] = {search_symmetric<Levels>(groups[batch], sweep, high)};
+      if constexpr (kAffine)
+        free[batch] = search_affine<Levels>(groups[batch], sweep, false);
+      else
+        free[batch] = {search_symmetric<Levels>(groups[batch], sweep, high)};
     }
     const NestedScales<Size> scales = nest_scales<Levels, Multiples, kAffine>(groups, free);
     d = scales.d;
@@ -200,10 +204,14 @@ void tq2_0(const Panel& panel) {
   BlockWriter(panel.out).fields<2, 32>(block.codes, 256).half(block.d);
 }
 
-constexpr Lattice kIq2Xxs{.dimensions = 8, .points = 256, .group = 32, .unit = 0.125f, .even_signs = true, .typical = 22};
-constexpr Lattice kIq2Xs{.dimensions = 8, .points = 512, .group = 16, .unit = 0.125f, .even_signs = true, .typical = 23};
-constexpr Lattice kIq2S{.dimensions = 8, .points = 1024, .group = 16, .unit = 0.125f, .even_signs = false, .typical = 23};
-constexpr Lattice kIq3Xxs{.dimensions = 4, .points = 256, .group = 32, .unit = 0.25f, .even_signs = true, .typical = 26};
+constexpr Lattice kIq2Xxs{
+    .dimensions = 8, .points = 256, .group = 32, .unit = 0.125f, .even_signs = true, .typical = 22};
+constexpr Lattice kIq2Xs{
+    .dimensions = 8, .points = 512, .group = 16, .unit = 0.125f, .even_signs = true, .typical = 23};
+constexpr Lattice kIq2S{
+    .dimensions = 8, .points = 1024, .group = 16, .unit = 0.125f, .even_signs = false, .typical = 23};
+constexpr Lattice kIq3Xxs{
+    .dimensions = 4, .points = 256, .group = 32, .unit = 0.25f, .even_signs = true, .typical = 26};
 constexpr Lattice kIq3S{.dimensions = 4, .points = 512, .group = 32, .unit = 1, .even_signs = false, .typical = 6.5f};
 
 // The word that closes a group of 32 in both XXS types: four fields of 7 signs, then the scale.

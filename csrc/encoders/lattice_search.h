@@ -11,10 +11,10 @@ namespace packweight::ENCODER_ISA {
 
 struct Lattice {
   int dimensions, points;
-  int group;         // values for each 4-bit scale c, which stands for d * (2 c + 1) * unit
+  int group;  // values for each 4-bit scale c, which stands for d * (2 c + 1) * unit
   float unit;
-  bool even_signs;   // the eighth sign is implied: each 8 values have an even number of negatives
-  float typical;     // the magnitude in the grid that a group's root mean square tends to land on
+  bool even_signs;  // the eighth sign is implied: each 8 values have an even number of negatives
+  float typical;    // the magnitude in the grid that a group's root mean square tends to land on
 };
 
 template <Lattice L>
@@ -136,7 +136,8 @@ struct LatticeBlock {
       int best = 0;
       for (int k = 1; k < 4; ++k) best = cost(k) < cost(best) ? k : best;
       scales[group] = uint8_t(first + best);
-      for (int vector = 0; vector < kVectors; ++vector) points[group * kVectors + vector] = matches[best].points[vector];
+      for (int vector = 0; vector < kVectors; ++vector)
+        points[group * kVectors + vector] = matches[best].points[vector];
       const float multiple = 2 * scales[group] + 1;
       xg += multiple * matches[best].xg;
       gg += multiple * multiple * matches[best].gg;

@@ -1,4 +1,4 @@
-"""The C++ kernels. They are called directly with addresses: a registered operator would cost more than a small layer."""
+"""The C++ kernels, called directly with addresses: a registered operator would cost more than a small layer."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The C++ paths that this CPU may not have: NEON under qemu and AVX-512 through SIMDe. And AVX2 under the sanitizers."""
+"""NEON under qemu and AVX-512 through SIMDe, which this CPU may not have, and AVX2 under the sanitizers."""
 
 import os
 import platform
