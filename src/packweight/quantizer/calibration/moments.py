@@ -32,7 +32,11 @@ def gather_moments(model: Any, weights: Mapping[str, Weight], windows: Tensor, s
     """Leaves the store's "moments": the key of each weight's entry. Weights that share an input share an entry."""
     batches = windows.split(max(1, _BATCH_TOKENS // windows.shape[1]))
     layers = sum(weight.kind in ("linear", "experts") for weight in weights.values())
-    done, owners, keys = store["progress"] if "progress" in store else (0, {}, {})  # noqa: SIM401
+    owners: dict[str, str] = {}  # the first weight that read the same input
+    keys: dict[str, str] = {}
+    done = 0
+    if "progress" in store:
+        done, owners, keys = store["progress"]
     last: tuple[Tensor, int, str] | None = None
 
     def observe(product: Product) -> None:
