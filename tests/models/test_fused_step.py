@@ -203,6 +203,17 @@ def test_adapters_take_effect():
     assert torch.equal(adapted.unload()(IDS).logits, before)
 
 
+def test_cropping_keeps_the_buffer():
+    model = packed_model()
+    output = model(IDS)
+    cache = output.past_key_values
+    buffer = cache.layers[0]._cache.buffer
+    cache.crop(-4)
+    assert cache.get_seq_length() == 5
+    assert relative_error(model(IDS[:, 5:], past_key_values=cache).logits, output.logits[:, 5:]) < CACHE_TOLERANCE
+    assert cache.layers[0]._cache.buffer is buffer
+
+
 def test_a_cache_of_another_batch_size_is_refused():
     model = packed_model()
     with pytest.raises(pw.PackweightError, match="cache"):

@@ -12,7 +12,7 @@ _SPARE_POSITIONS = 256
 
 class HalfLayer(DynamicLayer):
     """While it holds a buffer, it has no `keys` and `values`. Reading either turns it back into a stock layer, so
-    cropping, beam search and the ordinary modules need to know nothing about it."""
+    beam search and the ordinary modules need to know nothing about it."""
 
     _layer_type = None  # not the default for any kind of layer
     _cache: Cache | None = None
@@ -42,6 +42,14 @@ class HalfLayer(DynamicLayer):
     def get_seq_length(self) -> int:
         cache = self._buffered()
         return cache.held if cache else super().get_seq_length()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Chat and assisted generation crop often, and the stock method would widen the whole cache to do it."""
+        cache = self._buffered()
+        if cache and tokens_to_remove < 0 and not self.is_sliding:
+            self._cache = Cache(cache.buffer, max(cache.held + tokens_to_remove, 0))
+        else:
+            super().crop(tokens_to_remove)
 
     def reserve(self, layer: Layer, batch: int, length: int, dtype: torch.dtype) -> Cache:
         """The buffer, with room for `length` more positions."""
