@@ -71,7 +71,8 @@ def test_a_new_model_gets_the_converters_keys_and_tensors(name, tmp_path):
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2_moe", "gpt_oss", "gpt2", "gemma2"])
 def test_a_quantized_model_gives_the_same_logits_after_saving(model_type, tmp_path):
-    model = pw.quantize_model(tiny_model(model_type), "q5_0")
+    # Older transformers would give Gemma 2 an attention that ignores its cap on logits.
+    model = pw.quantize_model(tiny_model(model_type, attn_implementation="eager"), "q5_0")
     pw.save(model, tmp_path / "x.gguf")
     with pw.precision("exact"):
         assert relative_error(logits(pw.from_pretrained(tmp_path / "x.gguf")), logits(model)) < 1e-5
