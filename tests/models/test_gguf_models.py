@@ -68,7 +68,7 @@ def test_golden_models_match_llama_cpp_with_their_weights_packed(name):
 @pytest.mark.parametrize("name", GOLDEN)
 def test_the_config_is_the_source_models(name):
     derived, source = open_model(MODELS / f"{name}.gguf").config.to_dict(), source_config(name)
-    constant_in_older_transformers = {"swiglu_alpha"} - derived.keys()
+    constant_in_older_transformers = {"swiglu_alpha", "swiglu_limit"} - derived.keys()
     for key in source.keys() - {
         "architectures",
         "dtype",
