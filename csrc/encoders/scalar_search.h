@@ -19,7 +19,7 @@ struct Integers {
 template <int... Ascending>
 struct Table {
   static constexpr int kCount = sizeof...(Ascending);
-  static constexpr float kLevels[] = {Ascending...};
+  static constexpr float kLevels[kCount] = {Ascending...};
   static constexpr float kLow = kLevels[0], kHigh = kLevels[kCount - 1];
 
   static Ints reaches(Floats x, int level) { return x > (kLevels[level - 1] + kLevels[level]) / 2; }

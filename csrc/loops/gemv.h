@@ -98,7 +98,7 @@ struct BlockTotal<D> {
 
   PW_INLINE F32 after(const Block& block, F32 before) const {
     const F32 sum = fma(scaled, D::d(block), before);
-    if constexpr (D::kShape.offset) return fma(minima, D::dmin(block) * (-1.0f / 0x01010101), sum);
+    if constexpr (D::kShape.offset) return fma(minima, D::dmin(block) * (-1 / float(0x01010101)), sum);
     return sum;
   }
 

@@ -129,8 +129,8 @@ void attend_many(const Attention& a, float* scratch) {
     F32 peak = larger(sink, splat(kLowestPeak));
     for (int32_t key = begin; key < end; ++key) {
       F32& score = column[int64_t(key - begin) * kSlices];
-      score = (from <= key) & (to > (!a.visible || a.visible[key] ? key : INT32_MAX)) ? logits(a, score)
-                                                                                      : splat(-kInfinity);
+      const I32 seen = (from <= key) & (to > (!a.visible || a.visible[key] ? key : INT32_MAX));
+      score = seen ? logits(a, score) : splat(-kInfinity);
       peak = larger(peak, score);
     }
     F32 total = exponential(sink - peak) + kLeastTotal;
