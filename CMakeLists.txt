@@ -1,6 +1,19 @@
 cmake_minimum_required(VERSION 3.20)
 project(packweight LANGUAGES CXX)
 
+# The kernels are written in GCC's and Clang's vector extensions.
+if(MSVC)
+  message(FATAL_ERROR "packweight needs GCC or Clang. Install LLVM, and set CXX=clang++ and CMAKE_GENERATOR=Ninja.")
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "packweight needs GCC 12 or later, not ${CMAKE_CXX_COMPILER_VERSION}. Name one in CXX, as in "
+                      "CXX=g++-12, or use CXX=clang++.")
+endif()
+
+# Ask the compiler: CMAKE_SYSTEM_PROCESSOR is the host's when a Mac builds for the other architecture.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" PACKWEIGHT_X86_64)
+check_cxx_symbol_exists(__aarch64__ "" PACKWEIGHT_ARM64)
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)

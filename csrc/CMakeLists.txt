@@ -11,12 +11,12 @@ function(add_instruction_set name)
 endfunction()
 
 add_instruction_set(portable $<$<NOT:$<CONFIG:Debug>>:-O2>)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(PACKWEIGHT_X86_64)
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns about its own AVX-512 headers.
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c
                       -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+elseif(PACKWEIGHT_ARM64)
   add_instruction_set(neon -march=armv8.2-a+dotprod)
 endif()
 

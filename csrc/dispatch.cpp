@@ -7,7 +7,7 @@
 #include <sys/auxv.h>
 #endif
 #if defined(PW_HAS_AVX2)
-#include <cpuid.h>
+#include "x86_features.h"
 #endif
 
 namespace packweight {
@@ -19,15 +19,10 @@ extern const Kernels avx512, avx2, neon, portable;
 std::vector<const Kernels*> available_kernels() {
   std::vector<const Kernels*> result;
 #if defined(PW_HAS_AVX512)
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    result.push_back(&isa::avx512);
-  }
+  if (x86_features().avx512) result.push_back(&isa::avx512);
 #endif
 #if defined(PW_HAS_AVX2)
-  unsigned eax, ebx, ecx, edx;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) result.push_back(&isa::avx2);
+  if (x86_features().avx2) result.push_back(&isa::avx2);
 #endif
 #if defined(PW_HAS_NEON) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) result.push_back(&isa::neon);

@@ -8,7 +8,7 @@ function(add_block_encoders isa)
 endfunction()
 
 add_block_encoders(baseline $<$<NOT:$<CONFIG:Debug>>:-O2>)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(PACKWEIGHT_X86_64)
   add_block_encoders(avx2 -mavx2)
   target_compile_definitions(_encoders PRIVATE PACKWEIGHT_ENCODERS_AVX2)
 endif()

@@ -9,6 +9,10 @@
 #include "encoders/panel.h"
 #include "threads.h"
 
+#ifdef PACKWEIGHT_ENCODERS_AVX2
+#include "x86_features.h"
+#endif
+
 namespace nb = nanobind;
 
 namespace packweight {
@@ -25,7 +29,8 @@ constexpr int64_t kPanelsPerTask = 32;
 const BlockEncoder& find_encoder(const char* name, [[maybe_unused]] bool portable) {
   const BlockEncoder* encoder = baseline::kEncoders;
 #ifdef PACKWEIGHT_ENCODERS_AVX2
-  if (!portable && __builtin_cpu_supports("avx2")) encoder = avx2::kEncoders;
+  static const bool has_avx2 = x86_features().avx2;
+  if (!portable && has_avx2) encoder = avx2::kEncoders;
 #endif
   for (; encoder->name; ++encoder) {
     if (std::strcmp(encoder->name, name) == 0) return *encoder;
