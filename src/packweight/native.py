@@ -21,7 +21,7 @@ def native_module(name: str) -> ModuleType:
         module = importlib.import_module(f"packweight.{name}")
     except ImportError as error:
         raise PackweightError(
-            f"packweight's compiled module {name} does not load ({error}); reinstall packweight with pip"
+            f"packweight's compiled module {name} does not load ({error}); install it again from its wheel or source"
         ) from error
     module.share_threads(_torch_function("torch_parallel_for"), _torch_function("torch_get_num_threads"))
     if hasattr(os, "register_at_fork"):

@@ -92,4 +92,4 @@ def test_refusals(refusal, tiny, text, tmp_path, monkeypatch):
     assert "--reference" in refusal(*command, "--plot", tmp_path / "kl.svg")
     assert ".svg" in refusal(*command, "--reference", tiny.path, "--plot", tmp_path / "kl.txt")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "packweight[plot]" in refusal(*command, "--reference", tiny.path, "--plot", tmp_path / "kl.svg")
+    assert "pip install matplotlib" in refusal(*command, "--reference", tiny.path, "--plot", tmp_path / "kl.svg")

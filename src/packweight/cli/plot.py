@@ -17,7 +17,7 @@ def check_plot(path: Path) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError as error:
-        raise PackweightError("--plot needs matplotlib: pip install 'packweight[plot]'") from error
+        raise PackweightError("--plot needs matplotlib: pip install matplotlib") from error
 
 
 def plot_divergence(rows: list[dict[str, Any]], path: Path) -> None:

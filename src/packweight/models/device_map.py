@@ -27,7 +27,7 @@ def spreads(device_map: DeviceMap | None) -> bool:
 def main_device(device_map: DeviceMap, max_memory: MaxMemory | None) -> torch.device:
     """Where layers that are kept on the CPU will run. This also checks both arguments, before anything is loaded."""
     if importlib.util.find_spec("accelerate") is None:
-        raise PackweightError("device_map needs accelerate: pip install 'packweight[train]'")
+        raise PackweightError("device_map needs accelerate: pip install accelerate")
     devices = list(device_map.values() if isinstance(device_map, Mapping) else _budgets(max_memory))
     if "disk" in devices:
         raise PackweightError('packed weights are not offloaded to "disk"; use "cpu", or a smaller format')
