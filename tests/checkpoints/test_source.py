@@ -1,5 +1,9 @@
 import fnmatch
+import json
+import os
 import shutil
+import struct
+import sys
 
 import huggingface_hub
 import pytest
@@ -9,6 +13,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import save_file
 
 import packweight as pw
+from packweight.checkpoints.gguf.types import TYPE_IDS
 from packweight.checkpoints.source import locate
 
 SHARDS = [f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
@@ -151,3 +156,21 @@ def test_what_is_no_checkpoint_is_named_for_what_it_is(tmp_path, content, messag
     for source in (tmp_path / "model.gguf", tmp_path):
         with pytest.raises(pw.PackweightError, match=rf"model\.gguf.*{message}"):
             pw.load(source)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs files with holes")
+@pytest.mark.parametrize("container", ["gguf", "safetensors"])
+def test_a_file_larger_than_memory_opens(tmp_path, container):
+    size = 1 << 39
+    if container == "gguf":
+        header = b"GGUF" + struct.pack("<IQQQcIQIQ", 3, 1, 0, 1, b"w", 1, size, TYPE_IDS["i8"], 0)
+        header += bytes(-len(header) % 32)
+    else:
+        text = json.dumps({"w": {"dtype": "I8", "shape": [size], "data_offsets": [0, size]}}).encode()
+        header = struct.pack("<Q", len(text)) + text
+    (path := tmp_path / "model").write_bytes(header)
+    os.truncate(path, len(header) + size)
+    try:
+        assert pw.load(path)["w"][-2:].tolist() == [0, 0]
+    finally:
+        path.unlink()  # pytest keeps its last folders, and a backup might fill the hole

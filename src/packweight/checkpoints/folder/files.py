@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from packweight.checkpoints.mapping import drop_pages, map_file
 from packweight.errors import PackweightError
 
 if TYPE_CHECKING:
@@ -73,11 +74,7 @@ class _MappedTensor(StoredTensor):
         return self.mapping[self.offset : self.offset + self.nbytes]
 
     def release(self) -> None:
-        # Only whole pages: those at either end also hold a neighbour, which may have been written to.
-        start = math.ceil(self.offset / mmap.PAGESIZE) * mmap.PAGESIZE
-        stop = (self.offset + self.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
-        if stop > start and hasattr(mmap, "MADV_DONTNEED"):
-            self.mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+        drop_pages(self.mapping, self.offset, self.nbytes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,8 +139,7 @@ def _read_safetensors(file: Path) -> dict[str, StoredTensor]:
         raise PackweightError(
             f"{file} is not a whole safetensors or PyTorch file ({error}); if it is a download, fetch it again"
         ) from error
-    with file.open("rb") as stream:
-        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+    mapping = map_file(file)
     data_start = _LENGTH_BYTES + int.from_bytes(mapping[:_LENGTH_BYTES], "little")
     header = json.loads(mapping[_LENGTH_BYTES:data_start])
     header.pop("__metadata__", None)

@@ -1,16 +1,14 @@
 """A GGUF file, or the shards of a split one, as one checkpoint."""
 
 import math
-import mmap
-import os
 import re
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from packweight.checkpoints.base import Checkpoint, TensorInfo
 from packweight.checkpoints.gguf.header import MAX_DIMENSIONS, Entry, parse_header
 from packweight.checkpoints.gguf.types import SCALED_TYPES
+from packweight.checkpoints.mapping import drop_pages, map_file
 from packweight.errors import PackweightError
 
 if TYPE_CHECKING:
@@ -18,32 +16,19 @@ if TYPE_CHECKING:
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # named only from Python 3.13
 
 
 class _Shard:
-    """One mapped file. Tensors refer to the mapping, which closes when the last of them goes."""
+    """One mapped file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with path.open("rb") as file:
-                if sys.platform == "linux":
-                    # Without NORESERVE, Linux refuses a private mapping that is larger than memory.
-                    self.data = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-                else:
-                    self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            self.data = map_file(path)
         except (OSError, ValueError) as error:
             raise PackweightError(f"{path} cannot be opened: {error}") from error
         self.header = parse_header(path, self.data)
-        self.drop_pages(0, self.header.data_start)
-
-    def drop_pages(self, start: int, size: int) -> None:
-        """Only whole pages: those at either end are shared with neighbours, which may have been written to."""
-        first = start + -start % mmap.PAGESIZE
-        stop = min(start + size, len(self.data)) // mmap.PAGESIZE * mmap.PAGESIZE
-        if stop > first and os.name == "posix":
-            self.data.madvise(mmap.MADV_DONTNEED, first, stop - first)
+        drop_pages(self.data, 0, self.header.data_start)
 
     def integer(self, key: str, default: int) -> int:
         value = self.header.metadata.get(key, default)
@@ -85,7 +70,7 @@ class GGUFCheckpoint(Checkpoint):
 
     def release(self, name: str) -> None:
         shard, entry = self._stored[name]
-        shard.drop_pages(shard.header.data_start + entry.offset, entry.nbytes)
+        drop_pages(shard.data, shard.header.data_start + entry.offset, entry.nbytes)
 
     def keys_to_save(self) -> dict[str, Any]:
         """Each key as the bytes of its type and value, so that a writer keeps the types that llama.cpp checks."""
