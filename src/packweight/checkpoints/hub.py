@@ -7,7 +7,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
-from packweight.checkpoints.selection import choose_gguf, description_files, weight_files
+from packweight.checkpoints.selection import choose_gguf, description_names, weight_names
 from packweight.errors import PackweightError
 
 
@@ -17,9 +17,9 @@ def download(repo: str, tag: str | None, weights: bool, subfolder: str = "", **o
         prefix = f"{subfolder.strip('/')}/" if subfolder else ""
         listed, snapshot = _list_files(repo, options)
         names = [name.removeprefix(prefix) for name in listed if name.startswith(prefix)]
-        stored, ggufs = weight_files(names), [name for name in names if name.lower().endswith(".gguf")]
+        stored, ggufs = weight_names(names), [name for name in names if name.lower().endswith(".gguf")]
         if not tag and (stored or not (weights or ggufs)):
-            wanted, opened = description_files(names) + (stored if weights else []), ""
+            wanted, opened = description_names(names) + (stored if weights else []), ""
         else:
             wanted = choose_gguf(repo, ggufs, tag)
             opened = wanted[0]

@@ -16,7 +16,7 @@ _DESCRIPTION_NAMES = r"[^/]+\.(json|jinja|model|tiktoken)|(merges|vocab)\.txt|ad
 _GGUF_COMPANION = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
 
 
-def weight_files(names: list[str]) -> list[str]:
+def weight_names(names: list[str]) -> list[str]:
     """The safetensors or PyTorch files at the top level."""
     for pattern in _WEIGHT_NAMES:
         if found := [name for name in names if re.fullmatch(pattern, name)]:
@@ -24,7 +24,7 @@ def weight_files(names: list[str]) -> list[str]:
     return []
 
 
-def description_files(names: list[str]) -> list[str]:
+def description_names(names: list[str]) -> list[str]:
     """Configs, indexes and tokenizer files; never code."""
     return [name for name in names if re.fullmatch(_DESCRIPTION_NAMES, name)]
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from packweight.checkpoints.base import Checkpoint
+from packweight.checkpoints.folder import FolderCheckpoint
+from packweight.checkpoints.folder.files import PYTORCH_STARTS
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.checkpoints.gguf.header import MAGIC
-from packweight.checkpoints.selection import choose_gguf, weight_files
+from packweight.checkpoints.selection import choose_gguf, weight_names
 from packweight.errors import PackweightError
 
 Source = str | os.PathLike[str]
@@ -17,7 +19,6 @@ HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_down
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth")
-_PYTORCH_SIGNATURES = (b"PK\x03\x04", b"\x80\x02")  # a zip archive, and the bare pickle that preceded it
 _SNIFFED_BYTES = 512
 
 
@@ -28,10 +29,8 @@ def open_checkpoint(source: Source, **hub: Any) -> Checkpoint:
         if start.startswith(MAGIC):
             return GGUFCheckpoint(path)
         is_safetensors = start[4:9] == b"\0\0\0\0{"  # a 64-bit length, then JSON
-        if not is_safetensors and not start.startswith(_PYTORCH_SIGNATURES):
+        if not is_safetensors and not start.startswith(PYTORCH_STARTS):
             raise PackweightError(f"{path} {_what_else(start)}")
-    from packweight.checkpoints.folder import FolderCheckpoint
-
     return FolderCheckpoint(path)
 
 
@@ -64,7 +63,7 @@ def locate(source: Source, *, weights: bool = True, **hub: Any) -> Path:
 def _search_folder(folder: Path, tag: str | None, weights: bool) -> Path:
     try:
         names = [path.name for path in folder.iterdir()]
-        if not tag and weight_files(names):
+        if not tag and weight_names(names):
             return folder
         # Repositories keep the shards of each large quantization in a folder of its own.
         files = [*folder.iterdir(), *folder.glob("*/*.gguf")]

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from packweight.checkpoints.folder.files import StoredTensor
+from packweight.checkpoints.folder.files import StoredTensor, torch_name
 from packweight.checkpoints.folder.scheme import Layer, Scheme
 from packweight.errors import PackweightError
 from packweight.formats.layout import NESTED_MAP_SIZE, ceil_div
@@ -74,7 +74,7 @@ class Bitsandbytes(Scheme):
             offset = torch.tensor(float(state["nested_offset"]), dtype=torch.float32, device="cpu")
             table, factors = fields["nested_quant_map"], fields["nested_absmax"]
             nesting = bnb.Nesting(table, factors, offset, state["nested_blocksize"])
-        data, storage = fields["weight"].flatten().view(torch.uint8), _dtype_name(fields["weight"].dtype)
+        data, storage = fields["weight"].flatten().view(torch.uint8), torch_name(fields["weight"].dtype)
         stored = bnb.Stored(name, shape, dtype, state["blocksize"], data, fields["absmax"], nesting, storage)
         return PackedTensor([bnb.from_stored(stored)], shape, dtype)
 
@@ -87,7 +87,7 @@ class Bitsandbytes(Scheme):
         state = {
             "quant_type": stored.format,
             "blocksize": stored.blocksize,
-            "dtype": _dtype_name(stored.dtype),
+            "dtype": torch_name(stored.dtype),
             "shape": stored.shape,
         }
         tensors = {
@@ -104,7 +104,7 @@ class Bitsandbytes(Scheme):
         self._written = self._written or {
             "bnb_4bit_quant_type": stored.format,
             "bnb_4bit_use_double_quant": nesting is not None,
-            "bnb_4bit_compute_dtype": _dtype_name(weight.dtype),
+            "bnb_4bit_compute_dtype": torch_name(weight.dtype),
             "bnb_4bit_quant_storage": stored.storage,
         }
         return tensors
@@ -140,10 +140,6 @@ def _quant_state(layer: Layer) -> dict[str, Any]:
 
 def _is_power_of_two(value: object, smallest: int) -> bool:
     return type(value) is int and smallest <= value <= 4096 and value.bit_count() == 1
-
-
-def _dtype_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 SCHEME = Bitsandbytes

@@ -28,12 +28,22 @@ TORCH_NAMES = {
     "f8_e5m2": "float8_e5m2",
     "f8_e8m0": "float8_e8m0fnu",
 }
-SHORT_NAMES = {torch_name: name for name, torch_name in TORCH_NAMES.items()}
+_SHORT_NAMES = {long: short for short, long in TORCH_NAMES.items()}
 MAX_JSON_BYTES = 1 << 27
 MAX_JSON_NESTING = 64
 MAX_DIMENSIONS = 64
 _LENGTH_BYTES = 8
-_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+# A zip archive, and the bare pickles that preceded it.
+PYTORCH_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def torch_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def short_name(dtype: object) -> str | None:
+    """Our name for a torch dtype, if a file can hold it."""
+    return _SHORT_NAMES.get(torch_name(dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +106,7 @@ def read_file(file: Path) -> dict[str, StoredTensor]:
             raise PackweightError(f"{file} is missing or is not a regular file; fetch it again")
         with file.open("rb") as stream:
             start = stream.read(_LENGTH_BYTES + 1)
-        if start.endswith(b"{") or not start.startswith(_PICKLE_STARTS):
+        if start.endswith(b"{") or not start.startswith(PYTORCH_STARTS):
             return _read_safetensors(file)
         return _read_pickle(file)
     except OSError as error:
@@ -175,7 +185,7 @@ def _read_pickle(file: Path) -> dict[str, StoredTensor]:
     room = 4 * file.stat().st_size + (1 << 20)
     for key, tensor in state.items():
         plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.is_cpu
-        dtype = SHORT_NAMES.get(str(tensor.dtype).removeprefix("torch.")) if plain else None
+        dtype = short_name(tensor.dtype) if plain else None
         room -= tensor.nbytes if plain and not tensor.is_contiguous() else 0
         if not isinstance(key, str) or dtype is None or room < 0:
             raise PackweightError(f"{file}: entry {key!r} is not a plain tensor; save a state dict of plain tensors")

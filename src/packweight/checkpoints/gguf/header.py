@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from packweight.checkpoints.gguf.types import FILE_BLOCKS, TYPE_NAMES
+from packweight.checkpoints.gguf.types import ARRAY, FILE_BLOCKS, NUMBER_CODES, STRING, TYPE_NAMES
 from packweight.errors import PackweightError
 
 MAGIC = b"GGUF"
@@ -27,9 +27,6 @@ MAX_ARRAYS = 1 << 17
 MAX_NESTING = 8
 MAX_DIMENSIONS = 8
 MAX_VALUES = 1 << 40  # in one tensor
-
-_STRING, _ARRAY = 8, 9
-_NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
 
 @dataclass(frozen=True)
@@ -159,11 +156,11 @@ class _Parser:
         return strings
 
     def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
-        if kind in _NUMBER_CODES:
-            return list(self.numbers(_NUMBER_CODES[kind], count))
-        if kind == _STRING:
+        if kind in NUMBER_CODES:
+            return list(self.numbers(NUMBER_CODES[kind], count))
+        if kind == STRING:
             return self.strings(count)
-        if kind != _ARRAY:
+        if kind != ARRAY:
             raise self.damaged(f"a key has the unknown value type {kind}")
         self.check_limit(depth + 1, MAX_NESTING, "levels of nested arrays")
         self.arrays = self.check_limit(self.arrays + count, MAX_ARRAYS, "arrays")

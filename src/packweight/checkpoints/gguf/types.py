@@ -1,6 +1,10 @@
-"""The tensor types that a GGUF file can name, and the room that they take."""
+"""The types that a GGUF file can name for its keys and its tensors, and the room that they take."""
 
 from packweight.formats.blocks import GGUF_BLOCKS, Block
+
+# The types of a key's value. Numbers have their code in `struct` and numpy.
+STRING, ARRAY = 8, 9
+NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
 # fmt: off
 TYPE_NAMES = {

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from packweight.checkpoints.gguf.types import ARRAY, NUMBER_CODES, STRING
 from packweight.errors import PackweightError
 
-_STRING, _ARRAY = 8, 9
-_NUMBER_TYPES = {
-    np.dtype(code): kind for kind, code in zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True)
-}
+_NUMBER_TYPES = {np.dtype(code): kind for kind, code in NUMBER_CODES.items()}
 
 
 def pack_string(text: str) -> bytes:
@@ -31,16 +29,16 @@ def pack_value(value: Any) -> bytes:
 
 def _typed(value: Any) -> tuple[int, bytes]:
     if isinstance(value, str):
-        return _STRING, pack_string(value)
+        return STRING, pack_string(value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], str | list | tuple | np.ndarray):
         kinds, items = zip(*map(_typed, value), strict=True)
         if len(set(kinds)) == 1:
-            return _ARRAY, struct.pack("<IQ", kinds[0], len(items)) + b"".join(items)
+            return ARRAY, struct.pack("<IQ", kinds[0], len(items)) + b"".join(items)
     else:
         numbers = np.asarray(value) if isinstance(value, np.generic | np.ndarray) else _narrowed(np.asarray(value))
         if numbers.dtype in _NUMBER_TYPES and numbers.ndim <= 1:
             kind, data = _NUMBER_TYPES[numbers.dtype], numbers.astype(numbers.dtype.newbyteorder("<")).tobytes()
-            return (_ARRAY, struct.pack("<IQ", kind, len(numbers)) + data) if numbers.ndim else (kind, data)
+            return (ARRAY, struct.pack("<IQ", kind, len(numbers)) + data) if numbers.ndim else (kind, data)
     raise PackweightError(f"GGUF cannot hold the value {value!r:.80}; use a number, a string or a list of one of them")
 
 

@@ -5,9 +5,8 @@ import math
 import os
 import struct
 import uuid
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,24 +17,22 @@ from packweight.checkpoints.gguf.header import DEFAULT_ALIGNMENT, MAGIC, MAX_DIM
 from packweight.checkpoints.gguf.tensors import PLAIN_DTYPES
 from packweight.checkpoints.gguf.types import FILE_BLOCKS, TYPE_IDS
 from packweight.checkpoints.gguf.values import pack_string, pack_value
+from packweight.checkpoints.writer import COPY_BYTES, Writer, write_values
 from packweight.errors import PackweightError
 from packweight.tensor import PackedTensor
 
 _VERSION = 3
-_COPY_BYTES = 1 << 24
 _FLAT_COLUMNS = 256
 PLAIN_TYPES = {dtype: name for name, dtype in PLAIN_DTYPES.items()}
 
 
-class GGUFWriter:
-    """A context manager. `path` changes only when the block ends without an exception.
-
-    The header is written last, so `metadata` may be added to during the block, and what a killed process leaves
+class GGUFWriter(Writer):
+    """The header is written last, so `metadata` may be added to during the block, and what a killed process leaves
     behind is not a GGUF file.
     """
 
     def __init__(self, path: str | os.PathLike[str], metadata: Mapping[str, Any]) -> None:
-        self.path = Path(path)
+        super().__init__(path)
         if self.path.is_dir():
             raise PackweightError(f"{self.path} is a folder; give a file name that ends in .gguf")
         self.metadata = {key: value for key, value in metadata.items() if not key.startswith("split.")}
@@ -43,38 +40,24 @@ class GGUFWriter:
         self.entries: dict[str, Entry] = {}
         stated = pack_value(self.metadata.get("general.alignment", DEFAULT_ALIGNMENT))
         self._alignment = int.from_bytes(stated[4:], "little")
-        if self._alignment.bit_count() != 1 or self._alignment > _COPY_BYTES:
+        if self._alignment.bit_count() != 1 or self._alignment > COPY_BYTES:
             raise PackweightError(f"cannot write {self.path}: general.alignment should be a small power of two")
 
-    def __enter__(self) -> Self:
-        with self._writing():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._partial = self.path.with_name(f"packweight-{uuid.uuid4().hex[:12]}.partial")
-            self._file = self._partial.open("xb+")
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        try:
-            if error_type is None:
-                with self._writing():
-                    self._finish()
-        finally:
-            with contextlib.suppress(OSError):  # on a full disk, closing fails as the write did
-                self._file.close()
-            self._partial.unlink(missing_ok=True)
-
     def add(self, name: str, tensor: Tensor) -> None:
-        with self._writing():
-            try:
-                self._add(name, tensor)
-            except PackweightError as error:
-                raise PackweightError(f"cannot save tensor {name!r} in {self.path}: {error}") from error
+        with self._adding(name, tensor):
+            self._add(name, tensor)
+
+    def _start(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._partial = self.path.with_name(f"packweight-{uuid.uuid4().hex[:12]}.partial")
+        self._file = self._partial.open("xb+")
+
+    def _clean_up(self) -> None:
+        with contextlib.suppress(OSError):  # on a full disk, closing fails as the write did
+            self._file.close()
+        self._partial.unlink(missing_ok=True)
 
     def _add(self, name: str, tensor: Tensor) -> None:
-        if not isinstance(name, str) or not isinstance(tensor, Tensor):
-            raise PackweightError(f"GGUF holds tensors under string names, but this is a {type(tensor).__name__}")
-        if tensor.is_meta:
-            raise PackweightError("it has no values, being on the meta device; load it first")
         # A key that came with the tensor says that it was stored flat, as libggml's four dimensions may require.
         if self._shape_keys.pop(ORIGINAL_SHAPE + name, False):
             self.metadata[ORIGINAL_SHAPE + name] = list(tensor.shape)
@@ -122,9 +105,7 @@ class GGUFWriter:
         if len(shape) > MAX_DIMENSIONS:
             raise PackweightError(f"it has more than {MAX_DIMENSIONS} dimensions; reshape it")
         self.entries[name] = entry = Entry(type_name, tuple(shape), self._file.tell())
-        if entry.nbytes:
-            flat = data.detach().cpu().contiguous().as_strided([data.numel()], [1])
-            self._file.write(flat.view(torch.uint8).numpy().data)
+        write_values(self._file, data)
         self._file.write(bytes(-entry.nbytes % self._alignment))
 
     def _header(self) -> bytes:
@@ -145,8 +126,8 @@ class GGUFWriter:
     def _finish(self) -> None:
         # Moving the data up in place, last piece first, takes no second copy's worth of disk.
         header, file = self._header(), self._file
-        for stop in range(file.tell(), 0, -_COPY_BYTES):
-            start = max(stop - _COPY_BYTES, 0)
+        for stop in range(file.tell(), 0, -COPY_BYTES):
+            start = max(stop - COPY_BYTES, 0)
             file.seek(start)
             piece = file.read(stop - start)
             file.seek(start + len(header))
@@ -157,10 +138,3 @@ class GGUFWriter:
         os.fsync(file.fileno())
         file.close()
         self._partial.replace(self.path)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise PackweightError(f"cannot write {self.path}, which is left as it was: {error}") from error
