@@ -76,8 +76,9 @@ def _slice_blocks(matrix: PackedMatrix, start: int, stop: int) -> PackedMatrix:
 
     def header_part(offset: int, size: int, old_step: int, new_step: int) -> Tensor:
         """Header fields of `size` bytes, repeated where the cut has shortened their step."""
-        source = torch.arange(first, last, new_step) // old_step if old_step else torch.zeros(1, dtype=torch.int64)
-        return matrix.rows[..., (offset + size * source[:, None] + torch.arange(size)).flatten()]
+        sources = [column // old_step for column in range(first, last, new_step)] if old_step else [0]
+        places = [offset + size * source + byte for source in sources for byte in range(size)]
+        return matrix.rows.index_select(-1, matrix.rows.new_tensor(places, dtype=torch.int64))
 
     header, scales_at = [], 0
     if old.scales == "nested":
@@ -96,7 +97,7 @@ def _slice_groups(matrix: PackedMatrix, start: int, stop: int) -> PackedMatrix:
     """EXL2 scatters neighbouring inputs over its groups. Each group keeps those that are wanted, and its scale."""
     old, order = matrix.layout, matrix.section("order").long()
     runs = matrix.section("runs").tolist()
-    widths = torch.tensor(UINT_WIDTHS).repeat_interleave(32 * torch.tensor(runs)).to(order.device)
+    widths = order.new_tensor(UINT_WIDTHS).repeat_interleave(32 * order.new_tensor(runs))
     scale_codes = unpack_nibbles(matrix.rows[:, : old.header_bytes])[:, : old.scale_count]
     units = matrix.section("step_units")
 

@@ -59,8 +59,7 @@ class Moments:
                 if any(len(span) % rotation for span in spans[:-1]):
                     spans = [torch.block_diag(*spans)]
                 spans = [F.pad(span, (0, -len(span) % rotation) * 2) for span in spans]
-                with torch.autocast("cpu", enabled=False):
-                    spans = [rotate(rotate(span, rotation).T, rotation) for span in spans]
+                spans = [rotate(rotate(span, rotation).T, rotation) for span in spans]
             order = self.diagonal().argsort(descending=True, stable=True) if by_size else None
             self._feedbacks[rotation, by_size] = Feedback(spans, order)
         return self._feedbacks[rotation, by_size]

@@ -27,8 +27,9 @@ def dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
         for expert in range(len(result)):
             result[expert] = dequantize(matrix.expert(expert), dtype)
     else:
-        for rows, weight in _decoded_chunks(matrix):
-            result[rows] = weight
+        with torch.autocast(result.device.type, enabled=False):  # a rotation is a product
+            for rows, weight in _decoded_chunks(matrix):
+                result[rows] = weight
     return result
 
 

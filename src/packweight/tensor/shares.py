@@ -91,7 +91,7 @@ def pad(input: PackedTensor, pad: Sequence[int], *args: Any, **options: Any) -> 
         return NotImplemented
     dim = input.dim() - len(pad) // 2
     size = input.shape[dim]
-    padded = rows.index_select(input, dim, torch.arange(size + pad[-1]).clamp_(max=size - 1))
+    padded = rows.index_select(input, dim, torch.arange(size + pad[-1], device="cpu").clamp_(max=size - 1))
     if padded is NotImplemented:
         raise PackweightError(
             f"DTensor cannot send a {input.format} weight whose dimension {dim} does not divide evenly among the "

@@ -14,6 +14,7 @@ from packweight.formats.exl2.groups import SCALE_LEVELS, Group, assemble, group_
 from packweight.formats.exl2.recipe import GROUP_SIZES, Recipe, groups_of_recipe, groups_within
 from packweight.formats.exl2.stored import MAX_INPUTS
 from packweight.formats.feedback import Calibration, Moments, Round, expert_moments
+from packweight.formats.host import on_cpu
 from packweight.formats.matrix import PackedMatrix
 
 DEFAULT_BITS = 4.25
@@ -26,6 +27,7 @@ _LARGEST_WEIGHT = 2.0**14  # steps and decoded weights must stay finite in float
 _CHUNK_VALUES = 1 << 18
 
 
+@on_cpu()
 def encode(
     weight: Tensor,
     name: str,

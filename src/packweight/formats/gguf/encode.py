@@ -11,6 +11,7 @@ from packweight.formats.blocks import FLOAT_BLOCKS, GGUF_BLOCKS
 from packweight.formats.decode import STORED_FLOATS
 from packweight.formats.feedback import Calibration, row_runs
 from packweight.formats.gguf.search import WRITABLE_TYPES, calibrated_blocks, column_weights, nearest_blocks
+from packweight.formats.host import on_cpu
 from packweight.formats.layout import Layout
 from packweight.formats.matrix import PackedMatrix
 
@@ -26,6 +27,7 @@ def check_writable(name: str) -> None:
         )
 
 
+@on_cpu()
 def encode(
     weight: Tensor, name: str, *, importance: Tensor | None = None, calibration: Calibration = None
 ) -> PackedMatrix:

@@ -101,7 +101,7 @@ def _level_finder(levels: Sequence[float]) -> Callable[[Tensor], Tensor]:
         return lambda values: values.round_().clamp_(levels[0], levels[-1])
     # Levels are multiples of a half, so the borders between them are multiples of a quarter.
     points = torch.tensor(levels, dtype=torch.float32, device="cpu")
-    cells = torch.arange(4 * levels[0], 4 * levels[-1] + 1, device="cpu")
+    cells = torch.arange(4 * levels[0], 4 * levels[-1] + 1, dtype=torch.float32, device="cpu")
     table = points[torch.bucketize((cells + 0.5) / 4, (points[1:] + points[:-1]) / 2)]
     return lambda values: table.take(values.clamp_(levels[0], levels[-1]).sub_(levels[0]).mul_(4).long())
 

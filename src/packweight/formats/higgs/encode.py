@@ -18,6 +18,7 @@ from packweight.formats.feedback import Calibration, Moments, Round, row_runs
 from packweight.formats.higgs import flute
 from packweight.formats.higgs.matrix import assemble, pack_indices, pair_grid
 from packweight.formats.higgs.settings import SMALLEST_SIZE, Settings
+from packweight.formats.host import on_cpu
 from packweight.formats.layout import Layout, ceil_div
 from packweight.formats.matrix import PackedMatrix
 from packweight.native import native_module
@@ -30,6 +31,7 @@ _FLOAT16_PEAKS = (2.0**-10, 2.0**8)
 _CHUNK_VALUES = 1 << 18
 
 
+@on_cpu()
 def encode(
     weight: Tensor,
     name: str,
@@ -155,8 +157,7 @@ class _IntegerRounder:
 
 
 def _rotated(rows: Tensor, layout: Layout) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        return rotate(F.pad(rows.cpu().float(), (0, layout.stored_columns - layout.columns)), layout.rotation)
+    return rotate(F.pad(rows.cpu().float(), (0, layout.stored_columns - layout.columns)), layout.rotation)
 
 
 def _round_rows(rows: Tensor, rounder: _GridRounder | _IntegerRounder) -> tuple[Tensor, Tensor]:
