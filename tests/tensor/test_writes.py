@@ -66,6 +66,16 @@ def test_arithmetic_requantizes_in_the_same_layout(format, options):
     assert torch.equal(snapshot.dequantize(torch.float16), before)
 
 
+@pytest.mark.parametrize("shape", [(20, 64), (2, 20, 64)])
+def test_a_float8_weight_keeps_a_scale_when_it_is_written_to(shape, tmp_path):
+    scales = torch.tensor([1e-5, 1e3][: len(shape) - 1])
+    pw.save({"a.weight": torch.randn(shape).to(torch.float8_e4m3fn), "a.scale": scales}, tmp_path / "a.gguf")
+    weight = pw.load(tmp_path / "a.gguf")["a.weight"]
+    expected = 3 * weight.dequantize()
+    pw.save({"a.weight": weight.mul_(3)}, tmp_path / "a.gguf")
+    assert max(map(relative_error, pw.load(tmp_path / "a.gguf")["a.weight"].dequantize(), expected)) < 0.05
+
+
 def test_an_update_that_rounding_swallows_warns():
     weight = pw.quantize(torch.randn(32, 256), "q4_0")
     with pytest.warns(UserWarning, match="lost"):

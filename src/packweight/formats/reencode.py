@@ -12,7 +12,7 @@ from packweight.formats.exl2.groups import recover_groups, unify
 from packweight.formats.higgs.encode import encode as encode_higgs
 from packweight.formats.higgs.settings import Settings
 from packweight.formats.matrix import PackedMatrix
-from packweight.formats.planar import FLOAT_TYPES
+from packweight.formats.planar import FLOAT_TYPES, join_rows
 
 
 def encode_like(weight: Tensor, old: PackedMatrix) -> PackedMatrix:
@@ -26,6 +26,8 @@ def encode_like(weight: Tensor, old: PackedMatrix) -> PackedMatrix:
         new = encode(_in_scale_type(weight, layout.rounding), layout.format, **options)
         storage = {"storage": facts["storage"]} if "storage" in facts else {}
         return replace(new, layout=replace(new.layout, origin=json.dumps(new.layout.origin_facts() | storage)))
+    if layout.codes == "f8_e4m3" and layout.scales != "none":
+        return _encode_scaled_float8(weight)
     weight = _in_scale_type(weight, layout.scales)
     if layout.rotation:  # directly, since the 8-bit kind that mixes use has no public name
         return encode_higgs(
@@ -39,6 +41,15 @@ def _in_scale_type(weight: Tensor, name: str) -> Tensor:
     dtype = FLOAT_TYPES.get(name, weight.dtype)
     limit = torch.finfo(dtype).max
     return weight if dtype == weight.dtype else weight.to(dtype).clamp_(-limit, limit)
+
+
+def _encode_scaled_float8(weight: Tensor) -> PackedMatrix:
+    """Each matrix fills the type's range again. Without its scale, most weights would be subnormal or zero."""
+    limit = torch.finfo(torch.float8_e4m3fn).max
+    scales = (weight.abs().amax((-2, -1), keepdim=True) / limit).clamp_(min=torch.finfo(torch.float32).tiny)
+    plain = encode((weight / scales).clamp_(-limit, limit), "f8_e4m3")
+    layout = replace(plain.layout, scales="f32")
+    return PackedMatrix(layout, join_rows(layout, [scales.repeat_interleave(weight.shape[-2], dim=-2)], plain.rows))
 
 
 def _encode_exl2(weight: Tensor, old: PackedMatrix) -> PackedMatrix:
