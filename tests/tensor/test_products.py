@@ -125,6 +125,12 @@ def test_an_input_of_the_wrong_size_raises(kind, shape):
         F.linear(torch.randn(2, 7), random_weight(kind, viewed_as=shape)[0])
 
 
+def test_a_reshaped_weight_without_rows_or_experts_multiplies():
+    weight, _ = random_weight("nf4", viewed_as=(4, 10, 100))
+    assert torch.equal(torch.ones(3, 0) @ weight[0][:0], torch.zeros(3, 100))
+    assert torch.bmm(torch.ones(0, 2, 10), weight[:0]).shape == (0, 2, 100)
+
+
 def test_a_weight_multiplies_a_batch_from_the_left():
     """As in Mamba's time-step projection."""
     weight, dense = random_weight("q4_k")

@@ -89,6 +89,12 @@ def test_neighbours_merge_only_where_layout_and_tables_agree():
     assert joined.format == "q4_k+q8_0+nf4"
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_joining_promotes_the_dtype(dtype):
+    weight, dense = random_weight("q8_0")
+    assert torch.cat([weight.half(), weight.to(dtype)]).dtype == torch.cat([dense.half(), dense.to(dtype)]).dtype
+
+
 def test_experts_of_different_formats_stack():
     (one, dense_one), (other, dense_other) = random_weight("q4_k"), random_weight("q8_0")
     assert_holds(torch.stack([one, other]), torch.stack([dense_one, dense_other]))

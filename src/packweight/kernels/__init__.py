@@ -85,9 +85,7 @@ def grouped_linear(x: Tensor, matrix: PackedMatrix, m_sizes: Tensor, transposed:
             f"not an input of shape {list(x.shape)} and m_sizes of shape {list(m_sizes.shape)}"
         )
     if m_sizes.is_cpu:  # on an accelerator, looking would synchronise; its kernels clamp instead
-        counts = m_sizes.tolist()
-        if min(counts, default=0) < 0 or sum(counts) != len(x):
-            raise PackweightError(f"m_sizes must be counts that add up to the input's {len(x)} rows, not {counts}")
+        check_counts(m_sizes.tolist(), len(x))
     if x.is_meta or not x.numel() or not matrix.rows.numel():
         return x.new_zeros(len(x), outputs)
     if matrix.layout.spare_columns:
@@ -95,6 +93,11 @@ def grouped_linear(x: Tensor, matrix: PackedMatrix, m_sizes: Tensor, transposed:
         return _trimmed(y, matrix) if transposed else y
     m_sizes = m_sizes.to(x.device, torch.int64).contiguous()
     return backend_for(x.device.type).grouped_linear(x.contiguous(), matrix, m_sizes, transposed)
+
+
+def check_counts(counts: list[int], rows: int) -> None:
+    if min(counts, default=0) < 0 or sum(counts) != rows:
+        raise PackweightError(f"m_sizes must be counts that add up to the input's {rows} rows, not {counts}")
 
 
 def _padded(x: Tensor, matrix: PackedMatrix) -> Tensor:

@@ -42,6 +42,8 @@ def product(
 def _check_operands(x: Tensor, shape: Sequence[int], m_sizes: Tensor | None, transposed: bool) -> None:
     if len(shape) != (2 if m_sizes is None else 3) or x.shape[-1:] != (shape[-2 if transposed else -1],):
         raise PackweightError(f"an input of shape {list(x.shape)} does not fit a packed weight of shape {list(shape)}")
+    if m_sizes is not None and m_sizes.shape != (shape[0],):
+        raise PackweightError(f"{shape[0]} experts take one count each, not m_sizes of shape {list(m_sizes.shape)}")
 
 
 def _fused_product(x: Tensor, parts: Parts, m_sizes: Tensor | None, transposed: bool) -> Tensor:
@@ -59,15 +61,14 @@ def _decoding_product(
     x: Tensor, parts: Parts, shape: Sequence[int], m_sizes: Tensor | None, transposed: bool
 ) -> Tensor:
     rows, columns = shape[-2:]
-    inputs = x.reshape(-1, x.shape[-1]).float()
+    inputs = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).float()
     counts = [len(inputs)] if m_sizes is None else m_sizes.tolist()
-    if m_sizes is not None and (m_sizes.shape != (shape[0],) or min(counts) < 0 or sum(counts) != len(inputs)):
-        raise PackweightError(f"m_sizes must be {shape[0]} counts that add up to {len(inputs)} rows, not {counts}")
+    kernels.check_counts(counts, len(inputs))
     result = inputs.new_zeros(len(inputs), columns if transposed else rows)
-    step = max(1, CHUNK_VALUES // columns)
+    step = max(1, CHUNK_VALUES // max(columns, 1))
     with torch.autocast(x.device.type, enabled=False):
         for expert, (group, y) in enumerate(zip(inputs.split(counts), result.split(counts), strict=True)):
-            for start in range(0, rows if len(group) else 0, step):
+            for start in range(0, rows if group.numel() and columns else 0, step):
                 stop = min(start + step, rows)
                 weight = _values(parts, (expert * rows + start) * columns, (stop - start) * columns).view(-1, columns)
                 if transposed:

@@ -133,9 +133,7 @@ def grouped_linear(x: Tensor, weight: Tensor, m_sizes: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return operators.linear(x, weight, None, m_sizes, False, False)
         return _multiply(x, weight, None, m_sizes, False).to(x.dtype)
-    counts = m_sizes.tolist()
-    if min(counts) < 0 or sum(counts) != len(x):
-        raise PackweightError(f"m_sizes must be counts that add up to the input's {len(x)} rows, not {counts}")
+    kernels.check_counts(m_sizes.tolist(), len(x))
     return low_rank.dense_grouped_linear(x, weight.to(x.dtype), m_sizes).to(x.dtype)
 
 

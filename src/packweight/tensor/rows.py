@@ -1,5 +1,6 @@
 """Operations that select, join and regroup whole rows or whole blocks, and so stay packed."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -242,8 +243,7 @@ def cat(weights: Sequence[PackedTensor], dim: int = 0) -> Any:
     if parts is None:
         return NotImplemented
     result = _like(first, parts, _resized(held[0].shape, dim, sum(each.shape[dim] for each in held)), cut=False)
-    dtypes = {weight.dtype for weight in weights}
-    return result if len(dtypes) == 1 else result.with_parts(result.parts, torch.float32)
+    return result.with_parts(result.parts, functools.reduce(torch.promote_types, (weight.dtype for weight in weights)))
 
 
 @operator(aten.stack.default)
