@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -61,8 +62,12 @@ def test_rotation_is_the_normalised_sylvester_matrix(size):
 
 
 @given(kind=st.sampled_from(["exl2", "higgs4_p2", "int4"]), columns=st.integers(1, 300))
-def test_from_stored_is_the_transpose_and_the_inverse_of_to_stored(kind, columns):
+def test_from_stored_is_the_transpose_of_ordering_padding_and_rotating_an_input(kind, columns):
     matrix = random_matrix(kind, (1, columns))
-    forward = basis.to_stored(torch.eye(columns), matrix)
-    torch.testing.assert_close(basis.from_stored(torch.eye(matrix.layout.stored_columns), matrix), forward.T)
-    torch.testing.assert_close(basis.from_stored(forward, matrix), torch.eye(columns))
+    layout, inputs = matrix.layout, torch.eye(columns)
+    inputs = F.pad(
+        inputs[:, matrix.section("order")] if layout.ordered else inputs, (0, layout.stored_columns - columns)
+    )
+    inputs = basis.rotate(inputs, layout.rotation or 1)
+    torch.testing.assert_close(basis.from_stored(torch.eye(layout.stored_columns), matrix), inputs.T)
+    torch.testing.assert_close(basis.from_stored(inputs, matrix), torch.eye(columns))

@@ -3,7 +3,6 @@
 import functools
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from packweight.formats.matrix import PackedMatrix
@@ -31,17 +30,8 @@ def rotate(x: Tensor, size: int) -> Tensor:
     return result.reshape(x.shape) * size**-0.5
 
 
-def to_stored(x: Tensor, matrix: PackedMatrix) -> Tensor:
-    """float32 [..., columns] to [..., stored_columns]."""
-    layout = matrix.layout
-    if layout.ordered:
-        x = x.index_select(-1, matrix.section("order"))
-    x = F.pad(x, (0, layout.stored_columns - layout.columns))
-    return rotate(x, layout.rotation) if layout.rotation else x
-
-
 def from_stored(values: Tensor, matrix: PackedMatrix) -> Tensor:
-    """The transpose of to_stored. It turns stored rows into the layer's weight."""
+    """Turns stored float32 rows [..., stored_columns] into the layer's weight [..., columns]."""
     layout = matrix.layout
     if layout.rotation:
         values = rotate(values, layout.rotation)

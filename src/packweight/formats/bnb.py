@@ -31,7 +31,6 @@ TABLES = {
 BLOCK_SIZES = tuple(2**power for power in range(5, 13))
 NESTED_BLOCK_SIZE = 256
 _NESTED_DECADES = 7
-_ROUNDING_NAMES = {dtype: name for name, dtype in planar.FLOAT_TYPES.items()}
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -75,7 +74,7 @@ def from_stored(stored: Stored) -> PackedMatrix:
         scales="nested" if nesting else "f32",
         scale_step=math.gcd(columns, blocksize),
         nested_step=math.gcd(columns, run) if nesting else 0,
-        rounding=_ROUNDING_NAMES[stored.dtype],
+        rounding=planar.FLOAT_NAMES[stored.dtype],
         origin=json.dumps(origin),
     )
     header = [_spread(stored.absmax, blocksize // layout.scale_step, rows * layout.scale_count)]
@@ -163,7 +162,7 @@ def encode(weight: Tensor, name: str, *, blocksize: int = 64, nested: bool | Non
         factors, unit = _normalize(absmax - offset, NESTED_BLOCK_SIZE)
         absmax = torch.bucketize(unit, (table[1:] + table[:-1]) / 2, out_int32=True).flatten()[:blocks].byte()
         nesting = Nesting(table, factors, offset)
-    dtype = weight.dtype if weight.dtype in _ROUNDING_NAMES else torch.float32
+    dtype = weight.dtype if weight.dtype in planar.FLOAT_NAMES else torch.float32
     data = data.flatten()[: ceil_div(len(flat), 2)]
     return from_stored(Stored(name, tuple(weight.shape), dtype, blocksize, data, absmax, nesting))
 

@@ -14,13 +14,12 @@ from packweight.formats.matrix import PackedMatrix
 # Flipping the top bit of each code turns two's complement into the planar offset form, and back.
 _SIGN_BITS = {"int8": 0x80, "int4": 0x88}
 _CODES_PER_BYTE = {"int8": 1, "int4": 2}
-_SCALE_NAMES = {dtype: name for name, dtype in planar.FLOAT_TYPES.items()}
 
 
 def from_stored(name: str, codes: Tensor, scales: Tensor) -> PackedMatrix:
     """`codes` is int8 [..., out, in], or [..., out, in / 2] for int4. `scales` is [..., out]."""
     per_byte = _CODES_PER_BYTE[name]
-    layout = Layout(name, f"uint{8 // per_byte}", codes.shape[-1] * per_byte, _SCALE_NAMES[scales.dtype])
+    layout = Layout(name, f"uint{8 // per_byte}", codes.shape[-1] * per_byte, planar.FLOAT_NAMES[scales.dtype])
     data = F.pad(codes.view(torch.uint8), (0, layout.stored_columns // per_byte - codes.shape[-1]))
     data ^= _SIGN_BITS[name]
     data = nibbles.to_planar(data) if name == "int4" else data
@@ -46,7 +45,7 @@ def encode(weight: Tensor, name: str) -> PackedMatrix:
     _check_even(name, columns)
     largest = 2 ** (8 // per_byte - 1) - 1
     rows = weight.reshape(-1, columns)
-    scales = rows.new_empty(len(rows), dtype=weight.dtype if weight.dtype in _SCALE_NAMES else torch.float32)
+    scales = rows.new_empty(len(rows), dtype=weight.dtype if weight.dtype in planar.FLOAT_NAMES else torch.float32)
     codes = rows.new_empty(len(rows), columns // per_byte, dtype=torch.int8)
     for piece in nibbles.pieces(len(rows), columns, rows.device):
         values = rows[piece].float()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from packweight.formats import planar
 from packweight.formats.blocks import GGUF_BLOCKS, UINT_WIDTHS
-from packweight.formats.exl2.groups import Group, assemble, layout_of, unpack_nibbles
+from packweight.formats.exl2.groups import Group, assemble, layout_of
 from packweight.formats.layout import SCALE_BITS, Layout, ceil_div
 from packweight.formats.matrix import PackedMatrix, join_sections
 
@@ -98,7 +98,7 @@ def _slice_groups(matrix: PackedMatrix, start: int, stop: int) -> PackedMatrix:
     old, order = matrix.layout, matrix.section("order").long()
     runs = matrix.section("runs").tolist()
     widths = order.new_tensor(UINT_WIDTHS).repeat_interleave(32 * order.new_tensor(runs))
-    scale_codes = unpack_nibbles(matrix.rows[:, : old.header_bytes])[:, : old.scale_count]
+    scale_codes = planar.unpack_nibbles(matrix.rows[:, : old.header_bytes])[:, : old.scale_count]
     units = matrix.section("step_units")
 
     kept = ((order >= start) & (order < stop)).nonzero()[:, 0]

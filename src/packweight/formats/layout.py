@@ -1,7 +1,7 @@
 """How one row of a packed matrix is laid out. Every format, on every device, is described by a Layout.
 
     row    = | header: the row's scales | block | block | ... |
-    shared = | table | nested map | step units | runs | order |      32-bit words that all rows of a matrix share
+    shared = | table | nested map | step units | runs | order | step notes |      32-bit words that all rows share
 
 A row depends on no other row, so slicing, joining, stacking and sharding are the same for every format.
 """

@@ -1,11 +1,13 @@
 """The unit that kernels multiply with: packed rows of one layout, or a stack of such matrices."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from packweight.errors import PackweightError
+from packweight.formats.blocks import UINT_WIDTHS
 from packweight.formats.layout import Layout
 
 _FLOAT_SECTIONS = ("table", "nested_map", "step_units")
@@ -49,6 +51,36 @@ class PackedMatrix:
         assert self.shared is not None
         words = self.shared[..., self.layout.sections[name]]
         return words.view(torch.float32) if name in _FLOAT_SECTIONS else words
+
+    def tables_stay_inside(self) -> bool:
+        """Whether the order and the runs, which kernels use as addresses, fit the rows.
+
+        A pickle may come from anywhere, so it is checked once. The C++ kernels also guard themselves at every call,
+        but a GPU kernel has no way to refuse.
+        """
+        layout, checks = self.layout.widened, []
+        if layout.ordered:
+            order = self.section("order")
+            checks.append(order.sort().values == torch.arange(layout.columns, device=order.device))
+        if layout.codes == "mixed":
+            runs = self.section("runs").long()
+            code_bytes = 4 * (runs * runs.new_tensor(UINT_WIDTHS)).sum(-1)
+            blocks = layout.stored_columns // layout.block.values
+            checks += [runs >= 0, runs.sum(-1) == blocks, code_bytes <= layout.mixed_bytes]
+        return all(check.all() for check in checks)
+
+
+def map_bytes(matrix: PackedMatrix, function: Callable[[Tensor], Tensor]) -> PackedMatrix:
+    return PackedMatrix(
+        matrix.layout, function(matrix.rows), None if matrix.shared is None else function(matrix.shared)
+    )
+
+
+def stack_experts(experts: Sequence[PackedMatrix]) -> PackedMatrix:
+    """One stack from 2-D matrices of one layout."""
+    tables = [expert.shared for expert in experts if expert.shared is not None]
+    rows = torch.stack([expert.rows for expert in experts])
+    return PackedMatrix(experts[0].layout, rows, torch.stack(tables) if tables else None)
 
 
 def join_sections(layout: Layout, **sections: Tensor) -> Tensor | None:

@@ -13,13 +13,15 @@ Each value is multiplied by its scale from the header (see Layout).
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from packweight.formats.blocks import UINT_WIDTHS
-from packweight.formats.layout import SCALE_BITS, Layout
+from packweight.formats.layout import Layout
 from packweight.formats.matrix import PackedMatrix
 
 FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+FLOAT_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 BLOCK_CODES = 32
 
 
@@ -54,6 +56,16 @@ def unpack_codes(data: Tensor, bits: int) -> Tensor:
     return codes.flatten(-2)
 
 
+def pack_nibbles(values: Tensor) -> Tensor:
+    """Two values to a byte, lowest first, as a header holds `squared` scales."""
+    values = F.pad(values, (0, values.shape[-1] % 2))
+    return values[..., ::2] | values[..., 1::2] << 4
+
+
+def unpack_nibbles(data: Tensor) -> Tensor:
+    return torch.stack([data & 15, data >> 4], dim=-1).flatten(-2)
+
+
 def join_rows(layout: Layout, header: list[Tensor], codes: Tensor) -> Tensor:
     """Rows from the header's fields (any dtypes, each [..., out, n]) and the packed codes, both padded with zeros."""
     rows = codes.new_zeros(*codes.shape[:-1], layout.row_bytes)
@@ -80,8 +92,7 @@ def decode_scales(matrix: PackedMatrix) -> Tensor:
         per_factor = layout.nested_step // layout.scale_step if layout.nested_step and layout.scale_step else count
         factors = floats[:, 1:].repeat_interleave(per_factor, dim=-1)[:, :count]
         return matrix.section("nested_map")[codes.int()] * factors + floats[:, :1]
-    header = matrix.rows[:, : layout.header_bytes]
-    nibbles = torch.stack([header & 15, header >> SCALE_BITS["squared"]], dim=-1).flatten(-2)[:, :count]
+    nibbles = unpack_nibbles(matrix.rows[:, : layout.header_bytes])[:, :count]
     return ((nibbles.float() + 1).square() * matrix.section("step_units")).half().float()
 
 

@@ -11,7 +11,7 @@ from packweight.formats.encode import encode
 from packweight.formats.exl2.groups import recover_groups, unify
 from packweight.formats.higgs.encode import encode as encode_higgs
 from packweight.formats.higgs.settings import Settings
-from packweight.formats.matrix import PackedMatrix
+from packweight.formats.matrix import PackedMatrix, stack_experts
 from packweight.formats.planar import FLOAT_TYPES, join_rows
 
 
@@ -55,9 +55,7 @@ def _encode_scaled_float8(weight: Tensor) -> PackedMatrix:
 def _encode_exl2(weight: Tensor, old: PackedMatrix) -> PackedMatrix:
     if weight.dim() == 2:
         return encode(weight, "exl2", recipe=_exl2_recipe(old))
-    experts = unify([_encode_exl2(expert, old.expert(index)) for index, expert in enumerate(weight)])
-    tables = [expert.shared for expert in experts if expert.shared is not None]
-    return replace(experts[0], rows=torch.stack([expert.rows for expert in experts]), shared=torch.stack(tables))
+    return stack_experts(unify([_encode_exl2(expert, old.expert(index)) for index, expert in enumerate(weight)]))
 
 
 def _exl2_recipe(old: PackedMatrix) -> list[tuple[int, float, int]]:

@@ -1,7 +1,6 @@
 """Random packed matrices in every layout that the kernels serve, for benchmarks, self-checks and tests."""
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from packweight.formats.bnb import nested_table
 from packweight.formats.decode import STORED_FLOATS
 from packweight.formats.gguf import decode_blocks
 from packweight.formats.layout import Layout, ceil_div
-from packweight.formats.matrix import PackedMatrix, join_sections
+from packweight.formats.matrix import PackedMatrix, join_sections, stack_experts
 
 _HIGGS: dict[str, Any] = {"scales": "f16", "scale_step": 64, "rounding": "f16", "rotation": 128}
 
@@ -45,10 +44,7 @@ def random_matrix(kind: str, shape: tuple[int, ...], seed: int = 0) -> PackedMat
     layout = Layout(kind, columns=columns, mixed_bytes=mixed_bytes, **KINDS[kind])
     if len(shape) == 2:
         return _random_matrix(layout, shape[0], generator)
-    experts = [_random_matrix(layout, shape[1], generator) for _ in range(shape[0])]
-    tables = [expert.shared for expert in experts if expert.shared is not None]
-    rows = torch.stack([expert.rows for expert in experts])
-    return replace(experts[0], rows=rows, shared=torch.stack(tables) if tables else None)
+    return stack_experts([_random_matrix(layout, shape[1], generator) for _ in range(shape[0])])
 
 
 def _random_bytes(rows: int, count: int, generator: torch.Generator) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from packweight.errors import PackweightError
+from packweight.formats.matrix import map_bytes
 from packweight.tensor.packed import DTYPES, PackedTensor, decode
-from packweight.tensor.parts import arrange, flatten, map_bytes
+from packweight.tensor.parts import arrange, flatten
 from packweight.tensor.table import function, operator
 
 aten = torch.ops.aten

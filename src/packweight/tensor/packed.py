@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from packweight.errors import PackweightError
-from packweight.formats.blocks import UINT_WIDTHS
 from packweight.formats.matrix import PackedMatrix
 from packweight.tensor import operators, read_only
 from packweight.tensor.parts import Parts, arrange, flatten, has_values, joined_shape, unflatten
@@ -244,7 +243,7 @@ def rebuild(
         parts = unflatten(data, layouts)
     except (StopIteration, TypeError, AttributeError) as error:
         raise PackweightError("a saved packed weight is damaged: some of its bytes are missing") from error
-    if not all(_tables_stay_inside(part) for part in parts if has_values(part.rows)):
+    if not all(part.tables_stay_inside() for part in parts if has_values(part.rows)):
         raise PackweightError("a saved packed weight is damaged: its tables point outside its rows")
     tensor = PackedTensor(parts, shape, dtype, transposed=transposed)
     tensor._is_param = is_parameter
@@ -253,20 +252,6 @@ def rebuild(
 
 def _is_shape(shape: Any) -> bool:
     return isinstance(shape, tuple | list) and all(type(size) is int and 0 <= size < 2**63 for size in shape)
-
-
-def _tables_stay_inside(part: PackedMatrix) -> bool:
-    """Kernels use these words as addresses, and a pickle may come from anywhere."""
-    layout, checks = part.layout.widened, []
-    if layout.ordered:
-        order = part.section("order")
-        checks.append(order.sort().values == torch.arange(layout.columns, device=order.device))
-    if layout.codes == "mixed":
-        runs = part.section("runs").long()
-        code_bytes = 4 * (runs * runs.new_tensor(UINT_WIDTHS)).sum(-1)
-        blocks = layout.stored_columns // layout.block.values
-        checks += [runs >= 0, runs.sum(-1) == blocks, code_bytes <= layout.mixed_bytes]
-    return all(check.all() for check in checks)
 
 
 torch.serialization.add_safe_globals([rebuild])

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,7 +12,7 @@ from packweight import kernels
 from packweight.formats import exl2, tiling
 from packweight.formats.higgs import matrix as higgs
 from packweight.formats.layout import ceil_div, parse_layout
-from packweight.formats.matrix import PackedMatrix
+from packweight.formats.matrix import PackedMatrix, map_bytes
 from packweight.formats.tiling import TILE_ROWS
 
 Parts = Sequence[PackedMatrix]
@@ -45,16 +45,13 @@ def unflatten(data: Sequence[Tensor], layouts: str) -> list[PackedMatrix]:
     ]
 
 
-def map_bytes(part: PackedMatrix, function: Callable[[Tensor], Tensor]) -> PackedMatrix:
-    return PackedMatrix(part.layout, function(part.rows), None if part.shared is None else function(part.shared))
-
-
 def has_values(tensor: Tensor) -> bool:
     """False on the meta device and while tracing."""
     return type(tensor) is Tensor and not tensor.is_meta
 
 
 def arrange(part: PackedMatrix, tiled: bool) -> PackedMatrix:
+    """The fake tensors of a trace have no addresses to give a kernel, so torch's operations rearrange them."""
     return kernels.arrange(part, tiled) if type(part.rows) is Tensor else tiling.arrange(part, tiled)
 
 

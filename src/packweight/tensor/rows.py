@@ -11,6 +11,7 @@ from torch import Tensor
 from packweight.errors import PackweightError
 from packweight.formats.columns import cuts_cleanly, slice_columns
 from packweight.formats.layout import ceil_div
+from packweight.formats.matrix import map_bytes
 from packweight.tensor.manners import alias
 from packweight.tensor.packed import PackedTensor, is_packed, swap_last
 from packweight.tensor.parts import (
@@ -20,7 +21,6 @@ from packweight.tensor.parts import (
     join_experts,
     join_rows,
     joined_shape,
-    map_bytes,
     regroup,
     select_rows,
     slice_rows,

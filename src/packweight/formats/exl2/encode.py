@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +14,7 @@ from packweight.formats.exl2.recipe import GROUP_SIZES, Recipe, groups_of_recipe
 from packweight.formats.exl2.stored import MAX_INPUTS
 from packweight.formats.feedback import Calibration, Moments, Round, expert_moments
 from packweight.formats.host import on_cpu
-from packweight.formats.matrix import PackedMatrix
+from packweight.formats.matrix import PackedMatrix, map_bytes, stack_experts
 
 DEFAULT_BITS = 4.25
 # The best step is about this share of the one that clips nothing.
@@ -54,12 +53,8 @@ def encode(
         matrices.append(_encode_matrix(expert.cpu(), groups, budget, sizes, moments(index)))
         # A stack has room for the most scales and the most codes of any expert, so all take the first one's groups.
         sizes = (min(matrices[0].layout.scale_step, max(GROUP_SIZES)),) if columns % 32 == 0 else sizes
-    matrices = unify(matrices)
-    rows = torch.stack([matrix.rows for matrix in matrices]).view(*weight.shape[:-1], -1)
-    shared = torch.stack([matrix.shared for matrix in matrices if matrix.shared is not None])
-    return replace(
-        matrices[0], rows=rows.to(weight.device), shared=shared.view(*weight.shape[:-2], -1).to(weight.device)
-    )
+    matrix = stack_experts(unify(matrices)) if weight.dim() == 3 else matrices[0]
+    return map_bytes(matrix, lambda data: data.to(weight.device))
 
 
 def _encode_matrix(

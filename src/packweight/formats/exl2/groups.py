@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from packweight.errors import PackweightError
@@ -58,15 +57,6 @@ def step_units(scale_max: Tensor) -> Tensor:
     return (scale_max.float() / SCALE_LEVELS**2).half().float()
 
 
-def pack_nibbles(values: Tensor) -> Tensor:
-    values = F.pad(values, (0, values.shape[-1] % 2))
-    return values[..., ::2] | values[..., 1::2] << 4
-
-
-def unpack_nibbles(data: Tensor) -> Tensor:
-    return torch.stack([data & 15, data >> 4], dim=-1).flatten(-2)
-
-
 def assemble(
     layout: Layout, groups: Sequence[Group], codes: Tensor, scale_codes: Tensor, scale_max: Tensor, order: Tensor
 ) -> PackedMatrix:
@@ -77,7 +67,7 @@ def assemble(
     notes = (scale_max.view(torch.int16).int() & 0xFFFF)[owner] | (starts[owner] == steps) * _STARTS_GROUP
     runs = torch.tensor(run_blocks(groups), device=codes.device)
     shared = join_sections(layout, step_units=step_units(scale_max)[owner], runs=runs, order=order, step_notes=notes)
-    return PackedMatrix(layout, planar.join_rows(layout, [pack_nibbles(scale_codes[:, owner])], codes), shared)
+    return PackedMatrix(layout, planar.join_rows(layout, [planar.pack_nibbles(scale_codes[:, owner])], codes), shared)
 
 
 def recover_groups(matrix: PackedMatrix) -> tuple[list[Group], Tensor, Tensor]:
@@ -89,7 +79,7 @@ def recover_groups(matrix: PackedMatrix) -> tuple[list[Group], Tensor, Tensor]:
         bits for bits, blocks in zip(UINT_WIDTHS, matrix.section("runs").tolist(), strict=True) for _ in range(blocks)
     ]
     groups = [Group(widths[start // 32], stop - start) for start, stop in itertools.pairwise(edges)]
-    scale_codes = unpack_nibbles(matrix.rows[:, : layout.header_bytes])[:, first_steps]
+    scale_codes = planar.unpack_nibbles(matrix.rows[:, : layout.header_bytes])[:, first_steps]
     return groups, scale_codes, notes[first_steps].short().view(torch.float16)
 
 
@@ -111,7 +101,7 @@ def _relay(matrix: PackedMatrix, layout: Layout) -> PackedMatrix:
     old, matrix = matrix.layout, arrange(matrix, tiled=False)
     steps = torch.arange(layout.scale_count, device=matrix.rows.device) * layout.scale_step
     source = steps // old.scale_step
-    header = pack_nibbles(unpack_nibbles(matrix.rows[..., : old.header_bytes])[..., source])
+    header = planar.pack_nibbles(planar.unpack_nibbles(matrix.rows[..., : old.header_bytes])[..., source])
     sections = {name: matrix.section(name) for name in old.sections}
     notes = sections["step_notes"][..., source]
     sections["step_notes"] = notes.where(steps % old.scale_step == 0, notes & ~_STARTS_GROUP)

@@ -13,15 +13,7 @@ from packweight.errors import PackweightError
 from packweight.formats import planar
 from packweight.formats.blocks import UINT_WIDTHS
 from packweight.formats.exl2 import words
-from packweight.formats.exl2.groups import (
-    Group,
-    assemble,
-    layout_of,
-    pack_nibbles,
-    recover_groups,
-    run_blocks,
-    unpack_nibbles,
-)
+from packweight.formats.exl2.groups import Group, assemble, layout_of, recover_groups, run_blocks
 from packweight.formats.matrix import PackedMatrix
 
 OUTPUT_MULTIPLE = 32
@@ -47,7 +39,7 @@ def from_stored(stored: Stored, outputs: int) -> PackedMatrix:
         raise PackweightError(f"its q_invperm is not a permutation of {columns} inputs; {_DAMAGED}")
     if columns % 32:  # half a block of 2-bit codes
         q_weight = F.pad(q_weight, (0, 0, 0, 1), value=_TWO_BIT_ZEROS)
-    scale_codes = unpack_nibbles(stored.q_scale.view(torch.uint8)).T
+    scale_codes = planar.unpack_nibbles(stored.q_scale.view(torch.uint8)).T
     layout, padding = layout_of(groups, columns), scale_codes[outputs:]
     if padding.any():  # they scale only zeros, but saving gives them back
         kept = padding[:1, :1] if (padding == padding[0, 0]).all() else padding
@@ -78,7 +70,7 @@ def to_stored(matrix: PackedMatrix) -> Stored:
     table = [(group.bits, start) for group, start in zip(groups, edges[:-1], strict=True)]
     return Stored(
         words.from_planes(codes, runs)[: edges[-1]],
-        pack_nibbles(scale_codes.T).flatten().view(torch.int32).view(len(groups), -1),
+        planar.pack_nibbles(scale_codes.T).flatten().view(torch.int32).view(len(groups), -1),
         scale_max,
         codes.new_tensor(table, dtype=torch.int16).flatten(),
         matrix.section("order").argsort().int(),

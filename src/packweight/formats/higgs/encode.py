@@ -94,7 +94,7 @@ def trained_grid(bits: int, p: int) -> Tensor:
 
 def _scale_type(weight: Tensor) -> str:
     if weight.dtype in (torch.float16, torch.bfloat16):
-        return "f16" if weight.dtype == torch.float16 else "bf16"
+        return planar.FLOAT_NAMES[weight.dtype]
     peak = max(abs(float(extreme)) for extreme in weight.aminmax())
     return "f16" if peak == 0 or _FLOAT16_PEAKS[0] <= peak <= _FLOAT16_PEAKS[1] else "bf16"
 

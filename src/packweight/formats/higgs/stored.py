@@ -12,6 +12,7 @@ from packweight.formats.higgs import flute
 from packweight.formats.higgs.matrix import assemble, pack_indices, pair_grid, scales_of, table_of, unpack_indices
 from packweight.formats.higgs.settings import Settings
 from packweight.formats.matrix import PackedMatrix
+from packweight.formats.planar import FLOAT_NAMES
 
 
 def from_stored(fields: Mapping[str, Tensor], settings: Settings, height: int, facts: dict[str, Any]) -> PackedMatrix:
@@ -32,7 +33,7 @@ def from_stored(fields: Mapping[str, Tensor], settings: Settings, height: int, f
     tables = fields.get("tables")
     if tables is not None and tables.shape == (size,) and not _same_bits(tables, _usual_tables(pairs, settings)):
         facts["tables"] = tables.float().tolist()
-    layout = held.layout(fields["weight"].shape[1], "f16" if scales.dtype == torch.float16 else "bf16")
+    layout = held.layout(fields["weight"].shape[1], FLOAT_NAMES[scales.dtype])
     layout = replace(layout, origin=json.dumps(facts, sort_keys=True, separators=(",", ":")))
     codes = pack_indices(flute.unpack(fields["weight"], settings.bits, height), layout)
     return assemble(layout, codes, scales, line if separable else pairs.flatten())
