@@ -28,6 +28,8 @@ struct Workspace {
 class Plan {
  public:
   // Checks the parts of the matrix that steer addresses, so that no bytes can lead a kernel out of bounds.
+  // Nothing is kept between calls: FSDP2 frees and refills a weight's memory, so an address says nothing of what lies
+  // there. The work is one pass over the shared words, whatever the number of rows.
   Plan(const Matrix& matrix, bool exact);
 
   const Kernels& isa;

@@ -2,9 +2,14 @@
 
 import contextlib
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 _ASSUMED_CACHE_BYTES = 32 << 20
+_UNCACHED_BYTES = 1 << 30
+_DOT_ROUNDS = 10_000_000
+_PROBES = 7
 
 
 def kernel_name(device_type: str) -> str:
@@ -18,11 +23,25 @@ def kernel_name(device_type: str) -> str:
 def cpu_limits() -> dict[str, float | None]:
     """The measured read bandwidth in bytes a second and 8-bit dot-product peak in operations a second."""
     from packweight.kernels.backends import backend_for
+    from packweight.kernels.memory import weight_memory
 
     backend = backend_for("cpu")
-    if not hasattr(backend, "read_bandwidth"):  # only the native kernels can measure them
+    if not hasattr(backend, "native"):  # only the C++ kernels can measure them
         return {"bandwidth": None, "dot_peak": None}
-    return {"bandwidth": backend.read_bandwidth(), "dot_peak": backend.dot_peak()}
+    memory = weight_memory([_UNCACHED_BYTES]).fill_(1)
+    return {
+        "bandwidth": _best_rate(lambda: backend.native.read_memory(memory.data_ptr(), memory.nbytes)),
+        "dot_peak": _best_rate(lambda: backend.native.run_dots(_DOT_ROUNDS)),
+    }
+
+
+def _best_rate(work: Callable[[], int]) -> float:
+    """`work` runs on torch's threads, and returns how much it did."""
+    rates = []
+    for _ in range(_PROBES):
+        start = time.perf_counter()
+        rates.append(work() / (time.perf_counter() - start))
+    return max(rates)
 
 
 def last_level_cache_bytes() -> int:

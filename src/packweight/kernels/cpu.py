@@ -2,8 +2,6 @@
 
 import functools
 import math
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -91,22 +89,3 @@ def grouped_linear(x: Tensor, matrix: PackedMatrix, m_sizes: Tensor, transposed:
     operands = x.data_ptr(), y.data_ptr(), TYPE_NUMBERS[x.dtype], x.shape[0]
     native.grouped_linear(handle(matrix), *operands, m_sizes.data_ptr(), m_sizes.shape[0], transposed, is_exact())
     return y
-
-
-def read_bandwidth() -> float:
-    """Bytes a second that torch's threads read from memory that no cache holds."""
-    memory = weight_memory([1 << 30]).fill_(1)
-    return _best_rate(lambda: native.read_memory(memory.data_ptr(), memory.nbytes))
-
-
-def dot_peak() -> float:
-    """Multiplications and additions a second, on 8-bit values in registers, on torch's threads."""
-    return _best_rate(lambda: native.run_dots(10_000_000))
-
-
-def _best_rate(work: Callable[[], int]) -> float:
-    rates = []
-    for _ in range(7):
-        start = time.perf_counter()
-        rates.append(work() / (time.perf_counter() - start))
-    return max(rates)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from packweight.tensor import PackedTensor, grouped_linear
-from packweight.tensor.low_rank import dense_grouped_linear, is_packed
+from packweight.tensor.low_rank import dense_grouped_linear, has_packed_bytes
 
 IMPLEMENTATION = "packweight"
 STACK_NAMES = ("gate_up_proj", "up_proj", "down_proj")
@@ -87,7 +87,7 @@ def _project(experts: Any, name: str, x: Tensor, ids: Tensor, m_sizes: Tensor, t
     weight = getattr(experts, name)
     if experts.is_transposed:
         weight = weight.transpose(-1, -2)
-    y = (grouped_linear if is_packed(weight) else dense_grouped_linear)(x, weight, m_sizes)
+    y = (grouped_linear if has_packed_bytes(weight) else dense_grouped_linear)(x, weight, m_sizes)
     if observe := vars(experts).get("_observe"):
         observe(name, x, y, m_sizes, tokens)
     return y + getattr(experts, f"{name}_bias").index_select(0, ids) if experts.has_bias else y

@@ -17,8 +17,6 @@ from packweight.formats.layout import ceil_div, parse_layout
 from packweight.tensor.packed import DTYPES, PackedTensor
 from packweight.tensor.parts import flatten, unflatten
 
-aten = torch.ops.aten
-
 _ALIGNMENT = 64
 _NO_VALUES = (
     "this is one rank's share of the bytes of a packed weight under FSDP2, and it cannot be used or written alone; "

@@ -109,7 +109,8 @@ def _swaps_last_dimensions(func: Any, args: Any) -> bool:
     return func == Tensor.mT.__get__  # type: ignore[attr-defined]
 
 
-def is_packed(weight: Tensor) -> bool:
+def has_packed_bytes(weight: Tensor) -> bool:
+    """With or without updates."""
     return isinstance(weight, PackedTensor | LowRankSum)
 
 
@@ -117,7 +118,12 @@ def add_product(
     weight: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1, out: None = None
 ) -> LowRankSum | None:
     """`torch.baddbmm` on a packed stack, or None where it is more than a low-rank update."""
-    if beta != 1 or out is not None or not is_packed(weight) or weight.shape != (*batch1.shape[:2], batch2.shape[-1]):
+    if (
+        beta != 1
+        or out is not None
+        or not has_packed_bytes(weight)
+        or weight.shape != (*batch1.shape[:2], batch2.shape[-1])
+    ):
         return None
     return LowRankSum(weight, [Update(batch1, batch2, alpha)])
 
