@@ -4,6 +4,7 @@ import os
 import shutil
 import struct
 import sys
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -21,6 +22,8 @@ QUANTIZED = [f"m-{tag}.gguf" for tag in ("Q4_K", "Q4_K_M", "IQ4_XS", "F16", "BF1
 REPOSITORIES = {
     "owner/many": ["README.md", "config.json", "mmproj-F16.gguf", *QUANTIZED, *SHARDS],
     "owner/one": ["config.json", "m.gguf", "mmproj-F16.gguf"],
+    "owner/adapter": ["adapter_config.json", "adapter_model.safetensors"],
+    "owner/pipeline": ["model_index.json", "transformer/diffusion_pytorch_model.safetensors"],
     "owner/dense": [
         *("config.json", "tokenizer.model", "model.safetensors", "consolidated.safetensors", "pytorch_model.bin"),
         *("modeling.py", "onnx/config.json", "m.gguf", "encoder/config.json", "encoder/model.safetensors"),
@@ -120,6 +123,30 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(hub, tmp_path):
         with pytest.raises(pw.PackweightError, match=r"absent.* does not exist"):
             pw.load(source)
     assert not hub.options
+
+
+@pytest.mark.parametrize(
+    ("url", "way_out"),
+    [
+        ("https://huggingface.co/owner/one", "give owner/one"),
+        ("https://huggingface.co/owner/one/tree/main", "give owner/one"),
+        ("https://hf.co/owner/many/resolve/main/Q8_0/m.gguf?download=true", "give owner/many:Q8_0/m.gguf"),
+        ("http://example.invalid/m.gguf", "owner/repo:FILE"),
+    ],
+)
+def test_a_url_is_refused_with_the_source_to_give(hub, url, way_out):
+    for source in (url, Path(url)):
+        with pytest.raises(pw.PackweightError, match=f"not a URL.*{way_out}$"):
+            pw.load(source)
+    assert not hub.options
+
+
+@pytest.mark.parametrize(("repo", "message"), [("owner/adapter", "peft adapter"), ("owner/pipeline", "its components")])
+def test_an_adapter_or_a_pipeline_is_named_for_what_it_is(hub, tmp_path, repo, message):
+    for source in (repo, hub.snapshot_download(repo, allow_patterns=["*"])):
+        with pytest.raises(pw.PackweightError, match=message):
+            pw.load(source)
+        assert locate(source, weights=False) == tmp_path / repo  # it may hold a tokenizer
 
 
 def test_the_content_decides_what_a_file_is(tmp_path):

@@ -39,7 +39,8 @@ def test_quantize_keeps_shape_and_dtype(shape, dtype):
 @pytest.mark.parametrize(
     ("tensor", "format", "message"),
     [
-        (torch.ones(4, 32), "q9", "unknown format"),
+        (torch.ones(4, 32), "q9", "unknown format 'q9'; the formats are (?!.*iq1_s)"),
+        (torch.ones(4, 32), "Q4_K_M", r"did you mean q4_k\?.*quantize_model"),
         (torch.ones(4, 32, dtype=torch.int32), "q8_0", "int32"),
         ([[1.0] * 32], "q8_0", "list"),
         (torch.ones(32), "q8_0", "dimensions"),

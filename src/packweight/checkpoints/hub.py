@@ -7,7 +7,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
-from packweight.checkpoints.selection import choose_gguf, description_names, weight_names
+from packweight.checkpoints.selection import choose_gguf, description_names, refuse_lookalike, weight_names
 from packweight.errors import PackweightError
 
 
@@ -21,6 +21,8 @@ def download(repo: str, tag: str | None, weights: bool, subfolder: str = "", **o
         if not tag and (stored or not (weights or ggufs)):
             wanted, opened = description_names(names) + (stored if weights else []), ""
         else:
+            if not ggufs:
+                refuse_lookalike(repo, names)
             wanted = choose_gguf(repo, ggufs, tag)
             opened = wanted[0]
         if snapshot is None:

@@ -29,6 +29,20 @@ def description_names(names: list[str]) -> list[str]:
     return [name for name in names if re.fullmatch(_DESCRIPTION_NAMES, name)]
 
 
+def refuse_lookalike(source: object, names: list[str]) -> None:
+    """For a folder without weights of its own: says what it is instead, if its files tell."""
+    if "adapter_config.json" in names:
+        raise PackweightError(
+            f"{source} is a peft adapter, not a model; load its base model, and then call "
+            "`PeftModel.from_pretrained(model, adapter)`"
+        )
+    if "model_index.json" in names:
+        raise PackweightError(
+            f"{source} is a whole diffusers pipeline; name one of its components, as in FOLDER/transformer or "
+            'with subfolder="transformer"'
+        )
+
+
 def choose_gguf(source: str, names: list[str], tag: str | None) -> list[str]:
     """The one file, or the shards of the one split file, that `tag` picks among the GGUF files `names`."""
     models: dict[str, list[str]] = {}

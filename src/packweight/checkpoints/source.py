@@ -10,7 +10,7 @@ from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.folder.files import PYTORCH_STARTS
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.checkpoints.gguf.header import MAGIC
-from packweight.checkpoints.selection import choose_gguf, weight_names
+from packweight.checkpoints.selection import choose_gguf, refuse_lookalike, weight_names
 from packweight.errors import PackweightError
 
 Source = str | os.PathLike[str]
@@ -18,6 +18,8 @@ Source = str | os.PathLike[str]
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_URL = re.compile(r"(https?|hf):/")  # a Path keeps one of the two slashes
+_HUB_PAGE = re.compile(r"(huggingface|hf)\.co/(?P<repo>[\w.-]+/[\w.-]+)(/(blob|resolve)/[^/]+/(?P<file>[^?#]+\.gguf))?")
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth")
 _SNIFFED_BYTES = 512
 
@@ -42,6 +44,8 @@ def locate(source: Source, *, weights: bool = True, **hub: Any) -> Path:
         raise PackweightError(f"the source should be a file, a folder or a Hub id, not {source!r:.80}")
     hub = {option: value for option, value in hub.items() if value is not None}
     name, tag = os.path.expanduser(source), None  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if _URL.match(name):
+        raise PackweightError(f"a source is a file, a folder or a Hub id, not a URL; {_instead_of_url(name)}")
     if not os.path.lexists(name) and ":" in os.path.splitdrive(name)[1]:
         name, _, tag = name.rpartition(":")
     if os.path.lexists(name):
@@ -60,6 +64,13 @@ def locate(source: Source, *, weights: bool = True, **hub: Any) -> Path:
     )
 
 
+def _instead_of_url(url: str) -> str:
+    page = _HUB_PAGE.search(url)
+    if not page:
+        return "download the file, or give owner/repo or owner/repo:FILE"
+    return f"give {page['repo']}:{page['file']}" if page["file"] else f"give {page['repo']}"
+
+
 def _search_folder(folder: Path, tag: str | None, weights: bool) -> Path:
     try:
         names = [path.name for path in folder.iterdir()]
@@ -72,6 +83,8 @@ def _search_folder(folder: Path, tag: str | None, weights: bool) -> Path:
         raise PackweightError(f"{folder} cannot be opened: {error.strerror}") from error
     if not ggufs and not tag and (not weights or any(name.endswith((".bin", ".index.json")) for name in names)):
         return folder
+    if not ggufs:
+        refuse_lookalike(folder, names)
     return folder / choose_gguf(str(folder), ggufs, tag)[0]
 
 

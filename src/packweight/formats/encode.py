@@ -1,14 +1,16 @@
 """Which encoder writes each format."""
 
+import difflib
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS, GGUF_BLOCKS
+from packweight.formats.gguf.search import WRITABLE_TYPES
 from packweight.formats.matrix import PackedMatrix
 
 # Each module has `encode(weight, name, *, options...)`, for a finite [out, in] or [experts, out, in] weight.
@@ -21,10 +23,18 @@ _ENCODER_MODULES = {
 }
 
 
-def format_name(name: str) -> str:
-    if not isinstance(name, str) or name.lower() not in _ENCODER_MODULES:
-        raise PackweightError(f"unknown format {name!r}; the formats are {', '.join(_ENCODER_MODULES)}")
-    return name.lower()
+def format_name(name: str, mixes: Sequence[str] = ()) -> str:
+    """In lower case. `mixes` are the further names that a caller with a whole model accepts."""
+    if isinstance(name, str) and (name.lower() in _ENCODER_MODULES or name.lower() in mixes):
+        return name.lower()
+    formats = [each for each in _ENCODER_MODULES if each in WRITABLE_TYPES or each not in GGUF_BLOCKS]
+    near = difflib.get_close_matches(str(name).lower(), [*formats, *mixes], n=1, cutoff=0.7)
+    guess = f" (did you mean {near[0]}?)" if near else ""
+    for_models = ", ".join(mix for mix in mixes if mix not in formats) or "mixes such as q4_k_m: see pw.quantize_model"
+    raise PackweightError(
+        f"unknown format {name!r}{guess}; the formats are {', '.join(formats)}. For a whole model there are also "
+        + for_models
+    )
 
 
 def encode(weight: Tensor, name: str, **options: Any) -> PackedMatrix:

@@ -71,9 +71,8 @@ class PackedMatrix:
 
 
 def map_bytes(matrix: PackedMatrix, function: Callable[[Tensor], Tensor]) -> PackedMatrix:
-    return PackedMatrix(
-        matrix.layout, function(matrix.rows), None if matrix.shared is None else function(matrix.shared)
-    )
+    shared = None if matrix.shared is None else function(matrix.shared)
+    return PackedMatrix(matrix.layout, function(matrix.rows), shared)
 
 
 def stack_experts(experts: Sequence[PackedMatrix]) -> PackedMatrix:

@@ -201,17 +201,8 @@ def takes_feedback(format: str) -> bool:
 
 def recipe_name(format: str) -> str:
     """The name of a format or a mix that can be written, in lower case."""
-    if isinstance(format, str) and format.lower() in (*_MIXES, *BUDGETED):
-        return format.lower()
-    try:
-        name = format_name(format)
-    except PackweightError as error:
-        mixes = ", ".join(mix for mix in _MIXES if mix not in GGUF_BLOCKS)
-        raise PackweightError(
-            f"{error}; for a whole model there are also {mixes}, and gguf and higgs with bits"
-        ) from None
-    if name in GGUF_BLOCKS:
-        check_writable(name)
+    name = format_name(format, (*_MIXES, *BUDGETED))
+    check_writable(name)
     return name
 
 

@@ -118,12 +118,8 @@ def add_product(
     weight: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1, out: None = None
 ) -> LowRankSum | None:
     """`torch.baddbmm` on a packed stack, or None where it is more than a low-rank update."""
-    if (
-        beta != 1
-        or out is not None
-        or not has_packed_bytes(weight)
-        or weight.shape != (*batch1.shape[:2], batch2.shape[-1])
-    ):
+    fits = has_packed_bytes(weight) and weight.shape == (*batch1.shape[:2], batch2.shape[-1])
+    if beta != 1 or out is not None or not fits:
         return None
     return LowRankSum(weight, [Update(batch1, batch2, alpha)])
 

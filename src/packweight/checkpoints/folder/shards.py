@@ -4,6 +4,7 @@ import re
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from packweight.checkpoints.folder.files import read_json
+from packweight.checkpoints.selection import refuse_lookalike
 from packweight.errors import PackweightError
 
 # The names that transformers, diffusers and ExLlamaV2 give to weights, in order of preference.
@@ -49,8 +50,7 @@ def weight_files(folder: Path) -> list[Path]:
             return [file for members in found for file in _whole_family(folder, members)]
     if missing:
         raise _incomplete(folder, missing[0])
-    if "model_index.json" in names:
-        raise PackweightError(f"{folder} is a whole diffusers pipeline; give the folder of one of its components")
+    refuse_lookalike(folder, names)
     raise PackweightError(f"{folder} holds no .safetensors or .bin weights; give the folder or the file that does")
 
 
