@@ -223,23 +223,16 @@ def test_factories_do_not_decode():
 
 
 def test_the_memory_is_never_handed_out_as_dense(tmp_path):
-    from safetensors.torch import save_file
-
     weight, _ = random_weight("q4_k")
     with pytest.raises(pw.PackweightError, match="dequantize"):
         weight.numpy()
-    with pytest.raises((pw.PackweightError, RuntimeError)):
-        save_file({"w": weight}, tmp_path / "w.safetensors")
+    with pytest.raises(pw.PackweightError, match=r"packweight\.save"):
+        safetensors.torch.save_file({"w": weight}, tmp_path / "w.safetensors")
 
 
 def test_a_packed_bias_leaves_the_weight_packed():
     (weight, _), (bias, dense_bias) = random_weight("q4_k"), random_weight("q8_0", (2, 32), viewed_as=(40,))
     torch.testing.assert_close(F.linear(torch.zeros(1, 256), weight, bias)[0], dense_bias)
-
-
-def test_safetensors_is_refused_with_the_way_out(tmp_path):
-    with pytest.raises(pw.PackweightError, match=r"packweight\.save"):
-        safetensors.torch.save_file({"weight": random_weight("q4_k")[0]}, tmp_path / "x.safetensors")
 
 
 def test_a_bare_import_lets_a_new_process_load_weights_only(tmp_path):
