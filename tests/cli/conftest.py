@@ -16,8 +16,8 @@ TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[ass
 def run(capsys, monkeypatch):
     """Runs the command line in this process."""
 
-    def run(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+    def run(*arguments, stdin=b"", errors="strict"):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8", errors, newline="\n"))
         capsys.readouterr()
         with pytest.raises(SystemExit) as ended:
             main([str(argument) for argument in arguments])
@@ -31,8 +31,8 @@ def run(capsys, monkeypatch):
 def refusal(run):
     """The one line with which the command line refuses some arguments."""
 
-    def refusal(*arguments):
-        result = run(*arguments)
+    def refusal(*arguments, **options):
+        result = run(*arguments, **options)
         assert (result.status, result.out) == (1, "")
         assert result.err.count("error: ") == 1
         return result.err.splitlines()[-1]

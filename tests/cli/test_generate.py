@@ -30,9 +30,17 @@ def test_stdout_holds_only_the_answer_that_transformers_gives(run, tiny, flags, 
     assert re.search(rf"prompt: {len(text)} tokens at [\d.]+ tokens/s; new: 8 at [\d.]+ tokens/s", result.err)
 
 
-def test_the_prompt_can_come_from_standard_input(run, tiny):
-    result = run("generate", tiny.path, "-p", "-", "--raw", "-n", 4, "--exact", stdin="Once")
-    assert result.out == continuation(tiny, "Once", 4) + "\n"
+@pytest.mark.parametrize("piped", [b"Once\nupon", b"\xef\xbb\xbfOnce\r\nupon"])
+def test_the_prompt_can_come_from_standard_input(run, tiny, piped):
+    result = run("generate", tiny.path, "-p", "-", "--raw", "-n", 4, "--exact", stdin=piped)
+    assert result.out == continuation(tiny, "Once\nupon", 4) + "\n"
+    assert "prompt: 9 tokens" in result.err
+
+
+@pytest.mark.parametrize("command", [["generate", "-p", "-"], ["chat"]])
+@pytest.mark.parametrize(("encoding", "errors"), [("latin-1", "strict"), ("utf-16", "surrogateescape")])
+def test_standard_input_in_another_encoding_is_refused(refusal, tiny, command, encoding, errors):
+    assert "not utf-8 text" in refusal(*command, tiny.path, stdin="Café\n".encode(encoding), errors=errors)
 
 
 def test_a_seed_repeats_the_sample(run, tiny):
@@ -83,12 +91,14 @@ def test_bad_options_are_refused(refusal, tiny, flags, message):
     assert message in refusal("generate", tiny.path, "-p", "Hi", *flags)
 
 
-def test_chat_remembers_the_turns_and_keeps_their_cache(run, tiny):
-    result = run("chat", tiny.path, "-n", 6, "--exact", stdin="One\n\nTwo\n/clear\nOne\n/exit\nThree\n")
+@pytest.mark.parametrize("leave", [b"/exit", b"/quit"])
+def test_chat_remembers_the_turns_and_keeps_their_cache(run, tiny, leave):
+    result = run("chat", tiny.path, "-n", 6, "--exact", stdin=b"One\n\n/help\nTwo\n/clear\nOne\n%s\nThree\n" % leave)
     first = continuation(tiny, "[user]One[assistant]", 6)
     second = continuation(tiny, f"[user]One[assistant]{first}[user]Two[assistant]", 6)
     assert result.out.splitlines() == [first, second, first]
     assert re.findall(r"and (\d+) cached", result.err) == ["25", "19"]
+    assert "/clear starts again" in result.err
 
 
 @pytest.mark.hub

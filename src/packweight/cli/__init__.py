@@ -10,9 +10,11 @@ import typer
 
 from packweight import PackweightError, __version__
 from packweight.cli.bench import bench
+from packweight.cli.chat import chat
 from packweight.cli.evaluate import evaluate
-from packweight.cli.generate import chat, generate
+from packweight.cli.generate import generate
 from packweight.cli.inspect import inspect
+from packweight.cli.options import ungrouped
 from packweight.cli.output import note
 from packweight.cli.quantize import quantize
 
@@ -23,12 +25,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.command()(generate)
-app.command()(chat)
+app.command()(ungrouped(generate))
+app.command()(ungrouped(chat))
 app.command()(inspect)
 app.command()(quantize)
 app.command("eval")(evaluate)
-app.command()(bench)
+app.command()(ungrouped(bench))
 
 
 def _print_version(wanted: bool) -> None:
@@ -52,8 +54,7 @@ def _show_warning(message: Warning | str, *location: Any, **more: Any) -> None:
 
 def _is_out_of_memory(error: Exception) -> bool:
     # torch's CPU allocator raises a bare RuntimeError, and torch may not be imported.
-    names = (type(error).__name__, str(error))
-    return names[0] in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator" in names[1]
+    return type(error).__name__ in ("MemoryError", "OutOfMemoryError") or "DefaultCPUAllocator" in str(error)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -50,13 +50,12 @@ def evaluate(
             raise PackweightError("--plot draws KL, which needs --reference")
         check_plot(plot)
     content = read_text(text)
-    loader = Loader(device, dtype, revision)
+    loader = Loader(device=device, dtype=dtype, threads=threads, exact=exact, revision=revision)
     # Every name is checked before the first model spends minutes.
     sizes = {name: _sizes(loader.checkpoint(name)) for name in [*sources, *filter(None, [reference])]}
-    options.use_threads(threads)
     rows: list[dict[str, Any]] = []
     try:
-        for name, scores in _measure(loader, sources, reference, content, context, tokens or None, exact):
+        for name, scores in _measure(loader, sources, reference, content, context, tokens or None):
             rows.append({"source": name, **sizes[name], **_figures(scores)})
     finally:  # a later model's failure, or Ctrl-C, does not lose the earlier models' minutes
         if len(rows) > bool(reference):
@@ -76,13 +75,7 @@ def _print_rows(rows: list[dict[str, Any]], first_is_reference: bool, json: bool
 
 
 def _measure(
-    loader: Loader,
-    sources: list[str],
-    reference: str | None,
-    text: str,
-    context: int | None,
-    tokens: int | None,
-    exact: bool,
+    loader: Loader, sources: list[str], reference: str | None, text: str, context: int | None, tokens: int | None
 ) -> Iterator[tuple[str, "Scores"]]:
     """The reference's scores, if there is one, then each source's. One model is in memory at a time."""
     from packweight.models.continuation import context_limit
@@ -93,7 +86,7 @@ def _measure(
         return cut_windows(tokenizer, text, length, tokens)
 
     recorded = None
-    with progress() as report, tempfile.TemporaryFile() as file:
+    with loader.running(), progress() as report, tempfile.TemporaryFile() as file:
         if reference:
             tokenizer = loader.tokenizer(reference)
             for source in sources:
@@ -108,7 +101,7 @@ def _measure(
             gc.collect()  # models hold reference cycles
             model = loader.model(source)
             tokenizer = None if recorded else loader.tokenizer(source)
-            with _naming(source), pw.precision("exact" if exact else "fast"):
+            with _naming(source):
                 windows = windows if recorded else windows_for(model, tokenizer)
                 scores = score(model, windows, recorded, functools.partial(report, f"scoring {source}"))
             yield source, scores

@@ -5,28 +5,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 import packweight as pw
 from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.source import locate, open_checkpoint
-from packweight.cli.options import find_device, hub_options
+from packweight.cli import options
 from packweight.errors import PackweightError
 
 if TYPE_CHECKING:
+    import torch
     from transformers import PreTrainedModel
+
+_Format = Annotated[str | None, typer.Option("--format", help="Quantize while loading: q4_k_m, q8_0, nf4, higgs4, ...")]
+_Fused = Annotated[bool, typer.Option("--fused/--no-fused", help="Use the fused decoder step where it applies.")]
 
 
 @dataclass
 class Loader:
-    """Loads language models in one way, and remembers how long the last one took, imports and download aside."""
+    """The options that say how language models are loaded and run."""
 
-    device: str
-    dtype: str | None
-    revision: str | None
-    format: str | None = None
-    bits: float | None = None
-    seconds: float = field(default=0.0, init=False)
+    format: _Format = None
+    bits: options.Bits = None
+    device: options.Device = "cpu"
+    dtype: options.Dtype = None
+    threads: options.Threads = None
+    exact: options.Exact = False
+    fused: _Fused = True
+    revision: options.Revision = None
+    seconds: float = field(default=0.0, init=False)  # that the last model took to load, imports and download aside
     _paths: dict[str, Path] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -36,7 +45,7 @@ class Loader:
     def _locate(self, source: str) -> Path:
         """Asks the Hub once for each source."""
         if source not in self._paths:
-            self._paths[source] = locate(source, **hub_options(self.revision))
+            self._paths[source] = locate(source, **options.hub_options(self.revision))
         return self._paths[source]
 
     def tokenizer(self, source: str) -> Any:
@@ -67,11 +76,32 @@ class Loader:
         self.seconds = time.perf_counter() - start
         return model
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        use_threads(self.threads)
+        with pw.precision("exact" if self.exact else "fast"), pw.fused_step(self.fused):
+            yield
 
-@contextmanager
-def running(exact: bool, fused: bool) -> Iterator[None]:
-    with pw.precision("exact" if exact else "fast"), pw.fused_step(fused):
-        yield
+
+def use_threads(threads: int | None) -> None:
+    import torch
+
+    if threads is not None:
+        torch.set_num_threads(threads)
+
+
+def find_device(name: str) -> "torch.device":
+    import torch
+
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise PackweightError(f"unknown device {name!r}; use cpu, cuda, cuda:1 or mps") from error
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if device.type != "cpu" and (device.index or 0) >= count:
+        raise PackweightError(f"torch {torch.__version__} finds no device {name} here; use --device cpu")
+    return device
 
 
 def describe_path(model: "PreTrainedModel") -> str:

@@ -1,13 +1,12 @@
 """The arguments that several commands share."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+import dataclasses
+import functools
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any, Literal
 
 import typer
-
-from packweight.errors import PackweightError
-
-if TYPE_CHECKING:
-    import torch
 
 SOURCE_HELP = "A file, a folder, a Hub id, or owner/repo:Q4_K_M for one GGUF file of a Hub repository."
 MAX_THREADS = 1024
@@ -21,32 +20,33 @@ Dtype = Annotated[
     Literal["float32", "float16", "bfloat16"] | None,
     typer.Option(help="The type of the activations. By default, the one that suits the device."),
 ]
-Format = Annotated[str | None, typer.Option("--format", help="Quantize while loading: q4_k_m, q8_0, nf4, higgs4, ...")]
 Bits = Annotated[float | None, typer.Option(help="Bits per weight, for the formats that take a budget.")]
+System = Annotated[str | None, typer.Option(help="A system prompt.")]
+MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", min=1, help="The longest answer.")]
 Exact = Annotated[bool, typer.Option("--exact/--fast", help="Keep activations as they are, or round them to 8 bits.")]
-Fused = Annotated[bool, typer.Option("--fused/--no-fused", help="Use the fused decoder step where it applies.")]
 
 
 def hub_options(revision: str | None) -> dict[str, Any]:
     return {} if revision is None else {"revision": revision}
 
 
-def use_threads(threads: int | None) -> None:
-    import torch
+def ungrouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command take a dataclass of options as one parameter. Typer, which has no groups, sees the fields."""
+    groups: dict[str, Any] = {}
+    parameters: list[Parameter] = []
+    for name, parameter in signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += signature(groups[name]).parameters.values()
+        else:
+            parameters.append(parameter)
 
-    if threads is not None:
-        torch.set_num_threads(threads)
+    @functools.wraps(command)
+    def call(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field: given.pop(field) for field in signature(group).parameters})
+        command(**given)
 
-
-def find_device(name: str) -> "torch.device":
-    import torch
-
-    try:
-        device = torch.device(name)
-    except RuntimeError as error:
-        raise PackweightError(f"unknown device {name!r}; use cpu, cuda, cuda:1 or mps") from error
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
-    if device.type != "cpu" and (device.index or 0) >= count:
-        raise PackweightError(f"torch {torch.__version__} finds no device {name} here; use --device cpu")
-    return device
+    vars(call)["__signature__"] = Signature([each.replace(kind=Parameter.KEYWORD_ONLY) for each in parameters])
+    call.__annotations__ = {each.name: each.annotation for each in parameters}
+    return call

@@ -74,6 +74,12 @@ def size(nbytes: float | None) -> str:
     return number(nbytes, ".0f", " B")
 
 
+def rate_cells(rates: dict[str, float | None], unit: float = 1) -> list[str]:
+    """Our rate, the peer's and their ratio."""
+    ours, theirs = (rate and rate / unit for rate in (rates["packweight"], rates["peer"]))
+    return [number(ours, ".1f"), number(theirs, ".1f"), number(rates["ratio"], ".2f", "x")]
+
+
 @contextmanager
 def progress() -> Iterator[Callable[[str, int, int], None]]:
     """Yields `report(stage, done, total)`: a bar with the time left on a terminal, otherwise a line now and then."""

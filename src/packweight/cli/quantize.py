@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
+from packweight.checkpoints.source import open_checkpoint
 from packweight.cli import options
+from packweight.cli.inspect import print_formats
+from packweight.cli.loading import use_threads
 from packweight.cli.output import note, progress
 
 _FORMAT_HELP = (
@@ -32,13 +35,11 @@ def quantize(
     revision: options.Revision = None,
 ) -> None:
     """Write a model in another format, a tensor at a time. The format bf16 dequantizes."""
-    from packweight.checkpoints.source import open_checkpoint
-    from packweight.cli.inspect import print_formats
     from packweight.quantizer import ranks
     from packweight.quantizer.convert import quantize_checkpoint
     from packweight.quantizer.streaming import silent
 
-    options.use_threads(threads)
+    use_threads(threads)
     with ranks.together():
         with progress() as report:
             written = quantize_checkpoint(

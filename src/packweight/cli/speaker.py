@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, TextStreamer
+from transformers import TextStreamer
 
+from packweight.cli.loading import Loader, describe_path
 from packweight.cli.output import note, prose
+from packweight.cli.sampling import Sampling
 from packweight.errors import PackweightError
 from packweight.models.continuation import Continuation, context_limit
 
@@ -26,21 +28,33 @@ class _Printer(TextStreamer):
 
 
 class Speaker:
-    def __init__(self, model: PreTrainedModel, tokenizer: Any, max_new_tokens: int, sampling: dict[str, Any]) -> None:
+    def __init__(
+        self, loader: Loader, source: str, tokenizer: Any, sampling: Sampling, max_new_tokens: int, system: str | None
+    ) -> None:
+        model = loader.model(source)
+        note(f"loaded in {loader.seconds:.1f} s; {describe_path(model)}")
+        if sampling.seed is not None:
+            torch.manual_seed(sampling.seed)
         self._continuation = Continuation(model)
         self._tokenizer = tokenizer
         self._max_new_tokens = max_new_tokens
-        self._sampling = sampling
+        self._sampling = sampling.arguments()
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._messages = self._opening
 
-    def answer(self, messages: list[dict[str, str]]) -> str:
-        """The reply to a conversation, which goes through the chat template."""
+    def forget(self) -> None:
+        self._messages = self._opening
+
+    def answer(self, question: str) -> None:
+        """One more turn of the conversation, through the chat template. A turn that fails is not remembered."""
+        asked = [*self._messages, {"role": "user", "content": question}]
         try:
-            text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            text = self._tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # a template can raise whatever Python's operators do
             raise PackweightError(
                 f"the model's chat template failed: {error}. Try without --system, or `generate --raw`"
             ) from error
-        return self.complete(text, add_special_tokens=False)
+        self._messages = [*asked, {"role": "assistant", "content": self.complete(text, add_special_tokens=False)}]
 
     def complete(self, text: str, add_special_tokens: bool = True) -> str:
         # Bytes that were not valid in the terminal's encoding arrive as lone surrogates, which tokenizers refuse.
