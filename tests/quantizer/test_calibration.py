@@ -10,7 +10,7 @@ import packweight as pw
 from packweight.checkpoints.gguf.importance import read_importance
 from packweight.checkpoints.source import open_checkpoint
 from packweight.quantizer.calibration import moments
-from packweight.quantizer.calibration.samples import Request
+from packweight.quantizer.calibration.request import Request
 from packweight.quantizer.calibration.study import studying_model
 from packweight.quantizer.convert import quantize_checkpoint
 from packweight.quantizer.size import block_bits_per_weight

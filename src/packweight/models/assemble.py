@@ -9,16 +9,14 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from packweight.errors import PackweightError
-from packweight.formats.encode import encode
-from packweight.kernels import COMPUTE_DTYPES
+from packweight.models.configs import model_class
 from packweight.models.equip import equip
-from packweight.models.folder import model_class
+from packweight.models.parameters import pack_floats
+from packweight.models.placement import Device, resolve_device, resolve_dtype
 from packweight.tensor import PackedTensor
 
 State = dict[str, Tensor] | Iterable[tuple[str, Tensor]]
-Device = str | int | torch.device
 
-_FLOAT_FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _NAMES_SHOWN = 8
 # A smaller dense tensor is copied, so that a few norms do not keep a whole file mapped.
 _LARGEST_COPY = 1 << 22
@@ -83,33 +81,6 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32, **options: A
         raise MisfitError(f"transformers cannot build this {config.model_type} model: {error}") from error
     config.architectures = [type(model).__name__]
     return model
-
-
-def resolve_device(device: Device) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        cause = str(error).partition("\n")[0]
-        raise PackweightError(f"the device {device!r} cannot be used ({cause}); 'cpu' always can") from error
-
-
-def resolve_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torch.dtype:
-    if dtype is None or dtype == "auto":
-        if device.type in ("cpu", "meta"):
-            return torch.float32
-        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bfloat16 else torch.float16
-    resolved = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    if not isinstance(resolved, torch.dtype) or resolved not in COMPUTE_DTYPES:
-        raise PackweightError(f"dtype is the type to compute in: float32, float16 or bfloat16, not {dtype!r}")
-    return resolved
-
-
-def pack_floats(matrix: Tensor) -> PackedTensor:
-    """The same values, unrounded, in a form that kernels can multiply with in any dtype."""
-    if matrix.dtype not in _FLOAT_FORMATS:
-        raise PackweightError(f"a weight cannot be of the type {matrix.dtype}")
-    return PackedTensor([encode(matrix, _FLOAT_FORMATS[matrix.dtype])], matrix.shape)
 
 
 def _drain(state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from packweight.errors import PackweightError
-from packweight.models.assemble import Device, resolve_device
 from packweight.models.equip import memory_footprint
+from packweight.models.placement import Device, resolve_device
 
 DeviceMap = Device | Mapping[str, Device]
 MaxMemory = Mapping[int | str, int | str]

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from packweight.models.parameters import same_values
 from packweight.tensor import PackedTensor, quantize
-from packweight.tensor.parts import flatten
 
 # Any name on the left is any list of siblings on the right, joined by rows. `{}` is "weight" or "bias".
 _FUSIONS = [
@@ -69,7 +69,7 @@ def match(module: nn.Module, slots: dict[str, Slot], stored: dict[str, Tensor]) 
     for group in _tied_names(module, slots):
         first = next((tensors[name] for name in group if name in tensors), None)
         for name in group:
-            if first is not None and (name not in tensors or _same_values(tensors[name], first)):
+            if first is not None and (name not in tensors or same_values(tensors[name], first)):
                 tensors[name] = first
     ignored = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
     unexpected = [name for name in state if name not in slots and not any(re.search(each, name) for each in ignored)]
@@ -151,12 +151,3 @@ def _tied_names(module: nn.Module, slots: dict[str, Slot]) -> list[list[str]]:
     for name, slot in slots.items():
         groups[id(slots.get(recorded.get(name, name), slot).tensor)].append(name)
     return [group for group in groups.values() if len(group) > 1]
-
-
-def _same_values(one: Tensor, other: Tensor) -> bool:
-    if isinstance(one, PackedTensor) and isinstance(other, PackedTensor):
-        (data, layouts), (other_data, other_layouts) = flatten(one.parts), flatten(other.parts)
-        return layouts == other_layouts and all(map(_same_values, data, other_data))
-    if isinstance(one, PackedTensor) or isinstance(other, PackedTensor) or one.device != other.device:
-        return False
-    return one is other or one.is_meta or torch.equal(one, other)

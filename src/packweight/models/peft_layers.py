@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from peft.utils.other import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from packweight.errors import PackweightError
+from packweight.models.parameters import standing_in
 from packweight.tensor import PackedTensor, writes
 from packweight.tensor.low_rank import LowRankSum, Update
 
@@ -46,16 +47,6 @@ def _target(layer: Any) -> tuple[nn.Module, str, Any]:
     return base, name, getattr(base, name, None)
 
 
-@contextlib.contextmanager
-def _standing_in(module: nn.Module, name: str, value: Tensor) -> Iterator[None]:
-    """Hide a parameter behind an instance attribute, which Python finds first. The parameter is not touched."""
-    vars(module)[name] = value
-    try:
-        yield
-    finally:
-        del vars(module)[name]
-
-
 def _activate_lora(stock: Method, layer: Any, active_adapters: list[str]) -> contextlib.AbstractContextManager[None]:
     """peft would add each adapter's dense update to the whole stack, at every forward pass."""
     base, name, weight = _target(layer)
@@ -72,7 +63,7 @@ def _activate_lora(stock: Method, layer: Any, active_adapters: list[str]) -> con
         experts = layer.num_experts
         update = Update(b.unflatten(1, (-1, experts)).permute(2, 0, 1), a.unflatten(0, (experts, -1)), scale)
         updates.append(update if getattr(layer, "_did_swap_in_out_features", False) else update.transposed())
-    return _standing_in(base, name, LowRankSum(weight, updates))
+    return standing_in(base, {name: LowRankSum(weight, updates)})
 
 
 class _BeforeMerge(NamedTuple):
@@ -91,7 +82,7 @@ def _merge(stock: Method, layer: Any, *args: Any, **kwargs: Any) -> None:
     biases = [(bias, bias.detach().clone()) for bias in [getattr(base, "bias", None)] if bias is not None]
     dense = nn.Parameter(weight.dequantize(torch.float32), requires_grad=False)
     try:
-        with _standing_in(base, name, dense), torch.no_grad():
+        with standing_in(base, {name: dense}), torch.no_grad():
             stock(layer, *args, **kwargs)
         if layer.merged_adapters == already_merged:
             return
@@ -124,7 +115,7 @@ def _unmerge(stock: Method, layer: Any) -> None:
     if before is None or not isinstance(weight, PackedTensor):
         stock(layer)
         return
-    with _standing_in(base, name, nn.Parameter(weight.dequantize(), requires_grad=False)), torch.no_grad():
+    with standing_in(base, {name: nn.Parameter(weight.dequantize(), requires_grad=False)}), torch.no_grad():
         stock(layer)  # for its records and the bias
     if before.merges < getattr(weight, "_merges", math.inf):
         weight.data = before.weight.to(weight.device, weight.dtype)

@@ -18,12 +18,14 @@ from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.checkpoints.source import HUB_OPTIONS, Source, open_checkpoint
 from packweight.errors import PackweightError
 from packweight.formats.host import on_cpu
-from packweight.models import folder
-from packweight.models.assemble import Device, MisfitError, State, build_model, resolve_device, resolve_dtype
+from packweight.models.assemble import MisfitError, State, build_model
 from packweight.models.device_map import DeviceMap, MaxMemory, main_device, spread, spreads
+from packweight.models.folder.config import read_generation_config
+from packweight.models.folder.reading import read_model
 from packweight.models.gguf.config import read_config
 from packweight.models.gguf.vocabulary import stop_tokens
 from packweight.models.gguf.weights import read_weights
+from packweight.models.placement import Device, resolve_device, resolve_dtype
 
 _MODEL_OPTIONS = ("attn_implementation", "experts_implementation")
 
@@ -89,7 +91,7 @@ class StoredModel:
 
     def generation_config(self) -> Any:
         if isinstance(self.checkpoint, FolderCheckpoint):
-            return folder.read_generation_config(self.checkpoint)
+            return read_generation_config(self.checkpoint)
         generation = transformers.GenerationConfig.from_model_config(self.config)
         try:
             stops = stop_tokens(self.checkpoint.metadata, getattr(self.config, "vocab_size", 0))
@@ -139,7 +141,7 @@ def open_model(source: Source, config: Any = None, **hub: Any) -> StoredModel:
         return StoredModel(checkpoint, config, read_weights(checkpoint, entry, config))
     if given is not None:
         checkpoint.metadata = checkpoint.metadata | json.loads(given.to_json_string(use_diff=False))
-    return StoredModel(checkpoint, *folder.iterate_model(checkpoint))
+    return StoredModel(checkpoint, *read_model(checkpoint))
 
 
 def _as_config(config: Any, hub: dict[str, Any]) -> Any:

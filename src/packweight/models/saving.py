@@ -1,4 +1,4 @@
-"""pw.save."""
+"""Writes a model or a state dict: picks the container, and what is saved along."""
 
 import copy
 import json
@@ -15,6 +15,7 @@ from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
 from packweight.checkpoints.folder.writing import FolderWriter
 from packweight.errors import PackweightError
 from packweight.formats.planar import FLOAT_TYPES
+from packweight.models.parameters import state_without_copies
 from packweight.tensor import PackedTensor
 
 
@@ -56,6 +57,7 @@ def save(
         )
         extended = True
     if hasattr(source, "all_tied_weights_keys") and hasattr(source.config, "model_type"):
+        state = state_without_copies(source)
         writer = _model_writer(source, state, path, extended)
         tokenizer = _source_tokenizer(source, path) if tokenizer is None else tokenizer
     else:
@@ -79,14 +81,11 @@ def _refuse_shares(state: Mapping[str, Tensor]) -> None:
 
 
 def _model_writer(model: Any, state: dict[str, Tensor], path: Path, extended: bool) -> Any:
-    """Also readies `state` for it: tied copies go, and what loading widened gets its stored dtype back."""
+    """Also readies `state` for it: what loading widened gets its stored dtype back."""
     from packweight.models.folder.writing import ModelWriter
 
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
-    for tied, origin in model.all_tied_weights_keys.items():
-        if tied in state and state[tied] is state.get(origin):
-            del state[tied]
     formats = [part.layout.format for t in state.values() if isinstance(t, PackedTensor) for part in t.parts]
     format = next((format for format in formats if format not in FLOAT_TYPES), None)
     stored = next((FLOAT_TYPES[format] for format in formats if format in FLOAT_TYPES), None)
@@ -96,7 +95,7 @@ def _model_writer(model: Any, state: dict[str, Tensor], path: Path, extended: bo
 
 
 def _source_tokenizer(model: Any, path: Path) -> Any:
-    from packweight.models.folder.config import has_tokenizer
+    from packweight.models.folder.tokenizer import has_tokenizer
     from packweight.models.tokenizer import load_tokenizer
 
     if not model.name_or_path or has_tokenizer(path):

@@ -39,7 +39,6 @@ _LARGEST_SHORTFALL = 1.6
 _SAMPLE_ROWS = 64
 _SAMPLE_EXPERTS = 4
 
-
 # Each one's shape [..., out, in], and its encoder's options.
 _Layers = Mapping[str, tuple[Sequence[int], Mapping[str, Any]]]
 

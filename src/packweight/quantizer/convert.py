@@ -13,10 +13,11 @@ from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.source import Source, open_checkpoint
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS
+from packweight.formats.planar import FLOAT_TYPES
 from packweight.quantizer import ranks
 from packweight.quantizer.recipes import is_gguf, nearest_recipe, recipe_name
-from packweight.quantizer.streaming import FLOAT_DTYPES, Job, Report, silent
-from packweight.quantizer.to_folder import is_transformers, write_folder
+from packweight.quantizer.streaming import Job, Report, is_transformers, silent
+from packweight.quantizer.to_folder import write_folder
 from packweight.quantizer.to_gguf import write_gguf
 
 # Without an importance matrix, these lose most of a model's quality.
@@ -42,7 +43,7 @@ def quantize_checkpoint(
     """Writes a GGUF file or a folder, as the format asks. Plain floats go to a file if its name ends in .gguf."""
     format, output = recipe_name(format), Path(os.path.expanduser(output))  # noqa: PTH111
     named_gguf = output.suffix.lower() == ".gguf"
-    to_gguf = named_gguf if format in FLOAT_DTYPES else is_gguf(format)
+    to_gguf = named_gguf if format in FLOAT_TYPES else is_gguf(format)
     if named_gguf and not to_gguf:
         raise PackweightError(f"{format} is not a GGUF type, so {output} cannot hold it; give a folder as the output")
     nearest_recipe(format, bits)
@@ -59,7 +60,7 @@ def quantize_checkpoint(
     job = Job(checkpoint, format, bits, None, report)
     with torch.no_grad(), ExitStack() as stack:
         if any(option is not None for option in (calibration, calibration_tokens, bits)):
-            from packweight.quantizer.calibration.samples import choose_request
+            from packweight.quantizer.calibration.request import choose_request
             from packweight.quantizer.calibration.study import studying_checkpoint
 
             skeleton = _skeleton(checkpoint)
@@ -91,8 +92,8 @@ def _skeleton(checkpoint: Checkpoint) -> Any:
 
 def _warn_of_losses(checkpoint: Checkpoint, format: str, has_importance: bool) -> None:
     found = {info.format for info in checkpoint.tensors.values() if len(info.shape) > 1}
-    quantized = sorted(found - {*FLOAT_DTYPES, "f64", "bool", "u8", "i8", "i16", "i32", "i64"})
-    if quantized and format not in FLOAT_DTYPES:
+    quantized = sorted(found - {*FLOAT_TYPES, "f64", "bool", "u8", "i8", "i16", "i32", "i64"})
+    if quantized and format not in FLOAT_TYPES:
         warnings.warn(
             f"{checkpoint.path} is already quantized ({', '.join(quantized)}), and quantizing it again adds a second "
             "loss; start from the original model if you have it",

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from packweight.errors import PackweightError
 from packweight.models.continuation import cache_name, context_limit
+from packweight.quantizer.text import start_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -54,8 +55,7 @@ def cut_windows(tokenizer: Any, text: str, context: int, tokens: int | None) -> 
     """Windows of up to `context` inputs and one more token, which score up to `tokens` tokens of the text in all."""
     text = text[: tokens and max(tokens, 1024) * _CHARACTERS_PER_TOKEN]
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    # A model that was trained with a first token predicts badly without it, so each window gets one.
-    start = [first for first in tokenizer.encode("a")[:1] if first == tokenizer.bos_token_id]
+    start = start_tokens(tokenizer)  # each window gets it
     ids = (start + ids)[: tokens and tokens + 1]
     if len(ids) < 3:
         raise PackweightError("the text is too short to score; give at least a few sentences")

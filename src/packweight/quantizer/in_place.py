@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from packweight.errors import PackweightError
+from packweight.formats.planar import FLOAT_TYPES
 from packweight.kernels import COMPUTE_DTYPES
 from packweight.models.equip import equip
 from packweight.quantizer.budget import plan_within_budget
-from packweight.quantizer.calibration.samples import Request, choose_request
+from packweight.quantizer.calibration.request import Request, choose_request
 from packweight.quantizer.planning import pack, plan_model
 from packweight.quantizer.recipes import BUDGETED, nearest_recipe, recipe_name
 from packweight.quantizer.streaming import silent
@@ -84,9 +85,8 @@ def quantize_model(
 
     with _changing(model), _studying(model, request, tokenizer) as study:
         matrices = ((name, weight.matrix()) for name, weight in weights.items())
-        for name, choice in plan_within_budget(
-            model, weights, format, options, matrices, study, silent
-        ).choices.items():
+        plan = plan_within_budget(model, weights, format, options, matrices, study, silent)
+        for name, choice in plan.choices.items():
             try:
                 weights[name].assign(pack(weights[name].matrix(), choice, study.calibration(name) if study else None))
             except PackweightError as error:
@@ -126,7 +126,7 @@ def _changing(model: nn.Module) -> Iterator[None]:
 
 def _is_quantized(value: torch.Tensor) -> bool:
     """Float matrices are held packed too, at no loss."""
-    return isinstance(value, PackedTensor) and not set(value.format.split("+")) <= {"f16", "bf16", "f32"}
+    return isinstance(value, PackedTensor) and not set(value.format.split("+")) <= FLOAT_TYPES.keys()
 
 
 def _check(weight: Weight) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from packweight.checkpoints.base import Checkpoint
-from packweight.models.assemble import Device
+from packweight.models.placement import Device
 from packweight.quantizer.recipes import recipe_name
 from packweight.quantizer.sources import checked_model
 from packweight.quantizer.streaming import Job

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from packweight.checkpoints.base import Checkpoint
+from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.errors import PackweightError
+from packweight.formats.planar import FLOAT_TYPES
+from packweight.models.gguf.matrices import EMBEDDING
 from packweight.tensor import PackedTensor
 
 if TYPE_CHECKING:
     from packweight.quantizer.calibration.study import Study
-
-FLOAT_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 Tensors = Iterable[tuple[str, Tensor]]
 # Told the stage, how many of its steps are done, and how many there are.
@@ -35,6 +36,12 @@ class Job:
     bits: float | None = None
     study: "Study | None" = None
     report: Report = silent
+
+
+def is_transformers(checkpoint: Checkpoint) -> bool:
+    if isinstance(checkpoint, GGUFCheckpoint):
+        return EMBEDDING in checkpoint.tensors or "model_type" in str(checkpoint.metadata.get("config"))
+    return "model_type" in checkpoint.metadata
 
 
 def stored_tensors(checkpoint: Checkpoint, names: dict[str, str] | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -78,7 +85,7 @@ def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         tensor = tensor.dequantize(torch.float32)
     if not tensor.is_floating_point() or not tensor.numel():
         return tensor
-    tensor = tensor if tensor.dtype in FLOAT_DTYPES.values() else tensor.float()
+    tensor = tensor if tensor.dtype in FLOAT_TYPES.values() else tensor.float()
     extremes = torch.stack(tensor.aminmax())
     if not extremes.isfinite().all():
         raise PackweightError("it holds NaN or infinity; repair the source, or fetch it again")

@@ -1,7 +1,8 @@
-"""The text files that users give for evaluation and calibration."""
+"""The text that users give for evaluation and calibration."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 from packweight.errors import PackweightError
 
@@ -21,3 +22,8 @@ def read_text(path: str | Path) -> str:
     if not text.strip():
         raise PackweightError(f"{path} is empty; give a file with at least a few paragraphs of text")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def start_tokens(tokenizer: Any) -> list[int]:
+    """The token that the tokenizer puts before any text, if any. A model trained with one predicts badly without."""
+    return [first for first in tokenizer.encode("a")[:1] if first == tokenizer.bos_token_id]

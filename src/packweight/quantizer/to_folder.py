@@ -8,20 +8,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.folder.files import read_json
 from packweight.checkpoints.folder.writing import FolderWriter
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.errors import PackweightError
+from packweight.formats.planar import FLOAT_TYPES
 from packweight.models.gguf import comfy
 from packweight.quantizer import ranks
 from packweight.quantizer.budget import fit_tensors
 from packweight.quantizer.planning import Choice, pack
 from packweight.quantizer.streaming import (
-    FLOAT_DTYPES,
     Job,
     blaming,
     dense,
+    is_transformers,
     reported,
     stored_tensors,
     warn_of_no_matrix,
@@ -38,12 +38,6 @@ def write_folder(job: Job, output: Path) -> None:
         warnings.warn(f"no other runtime can express this mix, so only packweight reads {output}", stacklevel=2)
 
 
-def is_transformers(checkpoint: Checkpoint) -> bool:
-    if isinstance(checkpoint, GGUFCheckpoint):
-        return "token_embd.weight" in checkpoint.tensors or "model_type" in str(checkpoint.metadata.get("config"))
-    return "model_type" in checkpoint.metadata
-
-
 def _write_model(job: Job, output: Path) -> None:
     from packweight.models.assemble import build_skeleton
     from packweight.models.folder.writing import ModelWriter
@@ -52,9 +46,9 @@ def _write_model(job: Job, output: Path) -> None:
     from packweight.quantizer.transformers_model import plan_checkpoint, quantized_tensors
 
     checkpoint = job.checkpoint
-    model, target = checked_model(checkpoint), FLOAT_DTYPES.get(job.format)
+    model, target = checked_model(checkpoint), FLOAT_TYPES.get(job.format)
     config = model.config
-    stated = config.dtype if config.dtype in FLOAT_DTYPES.values() else torch.bfloat16
+    stated = config.dtype if config.dtype in FLOAT_TYPES.values() else torch.bfloat16
     generation = model.generation_config() if build_skeleton(config).can_generate() else None
 
     def unpacked() -> Iterator[tuple[str, Tensor]]:
@@ -77,7 +71,7 @@ def _write_model(job: Job, output: Path) -> None:
 
 def _write_tensors(job: Job, output: Path) -> None:
     """A diffusers model or bare tensors, which keep their names."""
-    checkpoint, target, packed = job.checkpoint, FLOAT_DTYPES.get(job.format), 0
+    checkpoint, target, packed = job.checkpoint, FLOAT_TYPES.get(job.format), 0
     uniform, chosen = Choice(job.format, {} if job.bits is None else {"bits": job.bits}), {}
     if job.format == "higgs":
         chosen = fit_tensors(job, lambda: (item for item in stored_tensors(checkpoint) if _is_linear(*item)))

@@ -17,17 +17,19 @@ from packweight.checkpoints.gguf.writing import PLAIN_TYPES, GGUFWriter
 from packweight.errors import PackweightError
 from packweight.formats.encode import encode
 from packweight.formats.matrix import PackedMatrix
+from packweight.formats.planar import FLOAT_TYPES
 from packweight.models.gguf import comfy
+from packweight.models.gguf.matrices import EMBEDDING, HEAD, is_matrix
 from packweight.quantizer import ranks
 from packweight.quantizer.budget import fit_tensors
 from packweight.quantizer.planning import Choice
 from packweight.quantizer.recipes import layer_count, nearest_recipe, plan_formats
 from packweight.quantizer.streaming import (
-    FLOAT_DTYPES,
     Job,
     Tensors,
     blaming,
     dense,
+    is_transformers,
     reported,
     stored_tensors,
     warn_of_no_matrix,
@@ -37,7 +39,6 @@ from packweight.tensor import PackedTensor
 if TYPE_CHECKING:
     from packweight.quantizer.calibration.study import Study
 
-_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _SLAB_VALUES = 1 << 23
 _CONFIG_KEYS = {
     "num_hidden_layers": "block_count",
@@ -87,14 +88,14 @@ def write_gguf(job: Job, output: Path, imatrix: Path | None) -> None:
                     planned.append(name)
                     own_name = content.own_name(name)
                     target = budgeted.get(own_name, plan[name])
-                    if job.study and target not in FLOAT_DTYPES and job.study.calibration(own_name) is not None:
+                    if job.study and target not in FLOAT_TYPES and job.study.calibration(own_name) is not None:
                         stored = _calibrated(job.study, content, name, tensor, target)
                     else:
                         stored = ranks.share(tensor, _packed, shape, target, importance.get(name))
                 else:
                     stored = _plain(tensor, content.plain_dtype(name, tensor))
             writer.add(name, stored)
-        if not planned and format not in FLOAT_DTYPES:
+        if not planned and format not in FLOAT_TYPES:
             warn_of_no_matrix(checkpoint)
         elif imatrix:
             _check_coverage(imatrix, importance, [name for name in planned if name not in content.ends.values()])
@@ -171,24 +172,16 @@ def _check_coverage(imatrix: Path, importance: Mapping[str, Tensor], names: list
 
 
 def _content(checkpoint: Checkpoint, format: str) -> _Content:
-    if not isinstance(checkpoint, GGUFCheckpoint):
-        return (
-            _of_transformers(checkpoint) if "model_type" in checkpoint.metadata else _of_diffusion(checkpoint, format)
-        )
-    keys, names = checkpoint.keys_to_save(), checkpoint.tensors
-    if _EMBEDDING in names:
-        return _of_llama_cpp(keys, stored_tensors(checkpoint), checkpoint.metadata, tied=_HEAD not in names)
-    if "model_type" in str(checkpoint.metadata.get("config")):
-        return _of_transformers(checkpoint)
-    return _of_diffusion(checkpoint, format, keys)
+    keys, names = checkpoint.keys_to_save() if isinstance(checkpoint, GGUFCheckpoint) else {}, checkpoint.tensors
+    if isinstance(checkpoint, GGUFCheckpoint) and EMBEDDING in names:
+        return _of_llama_cpp(keys, stored_tensors(checkpoint), checkpoint.metadata, tied=HEAD not in names)
+    return _of_transformers(checkpoint) if is_transformers(checkpoint) else _of_diffusion(checkpoint, format, keys)
 
 
 def _of_llama_cpp(keys: dict[str, Any], tensors: Tensors, values: Mapping[str, Any], tied: bool) -> _Content:
-    from packweight.models.gguf.matrices import is_matrix
-
     architecture = values.get("general.architecture")
     config = {attribute: values.get(f"{architecture}.{key}") for attribute, key in _CONFIG_KEYS.items()}
-    ends = {"head": _EMBEDDING} if tied else {"embedding": _EMBEDDING, "head": _HEAD}
+    ends = {"head": EMBEDDING} if tied else {"embedding": EMBEDDING, "head": HEAD}
     return _Content(keys, tensors, lambda name, shape: shape if is_matrix(name, shape) else None, config, ends)
 
 
@@ -228,7 +221,7 @@ def _of_transformers(checkpoint: Checkpoint, own_names: bool = False) -> _Conten
     )
 
 
-def _of_diffusion(checkpoint: Checkpoint, format: str, keys: dict[str, Any] | None = None) -> _Content:
+def _of_diffusion(checkpoint: Checkpoint, format: str, keys: dict[str, Any]) -> _Content:
     names = comfy.stored_names(checkpoint.tensors)
     family = comfy.family(names.values())
     if left_out := len(checkpoint.tensors) - len(names):
@@ -237,13 +230,13 @@ def _of_diffusion(checkpoint: Checkpoint, format: str, keys: dict[str, Any] | No
     def plain_dtype(name: str, tensor: Tensor) -> torch.dtype | None:
         if comfy.needs_float32(name, tensor.shape):
             return None if tensor.dtype == torch.float16 and tensor.dim() <= 4 else torch.float32
-        return FLOAT_DTYPES.get(format, torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float16)
+        return FLOAT_TYPES.get(format, torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float16)
 
     def matrix_shape(name: str, shape: Sequence[int]) -> Sequence[int] | None:
-        return None if format in FLOAT_DTYPES else comfy.matrix_shape(family, name, shape)
+        return None if format in FLOAT_TYPES else comfy.matrix_shape(family, name, shape)
 
     config = {"num_hidden_layers": layer_count(names.values(), {})}
-    keys = comfy.keys(family) | (keys or {})
+    keys = comfy.keys(family) | keys
     return _Content(keys, stored_tensors(checkpoint, names), matrix_shape, config, plain_dtype=plain_dtype)
 
 

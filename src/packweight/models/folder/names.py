@@ -11,7 +11,7 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.pytorch_utils import Conv1D
 
 from packweight.errors import PackweightError
-from packweight.models.folder.config import model_class
+from packweight.models.configs import model_class
 
 # The projections that a fused one is made of. EXL2 stores them apart, as every ecosystem does for single experts.
 _FUSED = {

@@ -16,22 +16,18 @@ from packweight.formats.layout import ceil_div
 from packweight.models.chatglm import weights as chatglm
 from packweight.models.folder.config import read_config
 from packweight.models.folder.names import Skeleton, Spelling
+from packweight.models.parameters import same_values
 from packweight.tensor import PackedTensor
 
 # Buffers that older versions saved and that models now compute.
 _OBSOLETE = re.compile(r".*(rotary(_pos)?_emb\.inv_freq|\.(attn|attention)\.(masked_)?bias|\.position_ids)")
 
 
-def read_model(checkpoint: FolderCheckpoint) -> tuple[PretrainedConfig, dict[str, Tensor]]:
-    config, tensors = iterate_model(checkpoint)
-    return config, dict(tensors)
-
-
-def iterate_model(checkpoint: FolderCheckpoint) -> tuple[PretrainedConfig, Iterator[tuple[str, Tensor]]]:
+def read_model(checkpoint: FolderCheckpoint) -> tuple[PretrainedConfig, Iterator[tuple[str, Tensor]]]:
     """The config, and the parameters in the model's order, each read when its turn comes. Tied copies are left out."""
     config = read_config(checkpoint)
     reader = _Reader(checkpoint, Skeleton(config))
-    if reader.has_distinct_copies():
+    if reader.must_untie():
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     return config, reader.parameters()
 
@@ -46,8 +42,8 @@ class _Reader:
         for name in skeleton.shapes:
             find(name)
 
-    def has_distinct_copies(self) -> bool:
-        """Drops tied copies, unless one differs from its source, as EXL2's head does."""
+    def must_untie(self) -> bool:
+        """Drops tied copies and returns False, unless one differs from its source, as EXL2's head does."""
         sources = self.sources
         for copy, source in self.skeleton.tied.items():
             if copy in sources and source not in sources:
@@ -76,12 +72,7 @@ class _Reader:
         if self.sources[copy] is self.sources[source]:
             return True
         first, second = (self.checkpoint.tensors[self.sources[name][0][0]] for name in (copy, source))
-        if first != second:
-            return False
-        one, other = self._read(copy), self._read(source)
-        if isinstance(one, PackedTensor) and isinstance(other, PackedTensor):
-            return all(torch.equal(a.rows, b.rows) for a, b in zip(one.parts, other.parts, strict=True))
-        return torch.equal(one, other)
+        return first == second and same_values(self._read(copy), self._read(source))
 
     def _find(self, name: str) -> None:
         if name in self.stored:

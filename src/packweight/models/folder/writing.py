@@ -16,7 +16,7 @@ from packweight.checkpoints.folder.writing import FolderWriter, plain_floats
 from packweight.errors import PackweightError
 from packweight.models.chatglm import weights as chatglm
 from packweight.models.chatglm.config import from_glm
-from packweight.models.folder.config import model_class
+from packweight.models.configs import model_class
 from packweight.models.folder.names import Skeleton, Spelling
 from packweight.tensor import PackedTensor
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from packweight.formats.layout import Layout
 from packweight.formats.matrix import PackedMatrix
-from packweight.formats.planar import FLOAT_TYPES
 from packweight.kernels.decoder_stack import DecoderStack, FeedForward, Layer, Norm, Part, projection, require, vector
 from packweight.models.fused.families import FAMILIES
+from packweight.models.parameters import FLOAT_FORMATS
 from packweight.tensor import PackedTensor
 from packweight.tensor.parts import joined_shape
 
@@ -17,7 +17,6 @@ _ACTIVATIONS = {
     **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
     **dict.fromkeys(("GELUTanh", "NewGELUActivation"), "gelu_tanh"),
 }
-_FLOAT_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 
 def describe(decoder: Any) -> DecoderStack:
@@ -147,6 +146,6 @@ class _Reader:
 def _dense_matrix(weight: Tensor) -> PackedMatrix:
     """A router or a skipped layer, as rows of floats in the weight's own memory."""
     vector(weight)
-    layout = Layout(_FLOAT_NAMES[weight.dtype], _FLOAT_NAMES[weight.dtype], weight.shape[-1])
+    layout = Layout(FLOAT_FORMATS[weight.dtype], FLOAT_FORMATS[weight.dtype], weight.shape[-1])
     require(layout.stored_columns == layout.columns, "a dense weight's rows are no multiple of 32")
     return PackedMatrix(layout, weight.detach().view(torch.uint8))

@@ -12,9 +12,9 @@ from packweight.errors import PackweightError
 from packweight.models.assemble import build_skeleton
 from packweight.models.gguf.architectures import ARCHITECTURES, QWEN3, architecture_names
 from packweight.models.gguf.entry import Architecture, Facts, Values, layer_number
+from packweight.models.gguf.matrices import EMBEDDING, HEAD
 from packweight.models.gguf.vocabulary import token_id
 
-_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 # Through these, a config could have transformers fetch code or quantize the model in its own way.
 _UNTRUSTED_KEYS = ("auto_map", "quantization_config", "attn_implementation", "experts_implementation")
 
@@ -22,7 +22,7 @@ _UNTRUSTED_KEYS = ("auto_map", "quantization_config", "attn_implementation", "ex
 def read_config(checkpoint: Checkpoint, given: Any = None) -> tuple[Any, Architecture | None]:
     """The config, and the entry that converts the file's tensors: None if they are named as in the model itself."""
     facts = Facts(checkpoint)
-    converted = _EMBEDDING in checkpoint.tensors
+    converted = EMBEDDING in checkpoint.tensors
     try:
         entry = _listed_entry(facts) if converted else None
         if entry and given is None:
@@ -31,7 +31,7 @@ def read_config(checkpoint: Checkpoint, given: Any = None) -> tuple[Any, Archite
         if config is not None and converted:
             config = config.get_text_config() if entry and not config.is_encoder_decoder else config
             entry = entry or _unlisted_entry(facts, config)
-            config.tie_word_embeddings = _HEAD not in checkpoint.tensors
+            config.tie_word_embeddings = HEAD not in checkpoint.tensors
             config.architectures = [entry.model_class] if entry.model_class else config.architectures
     except Exception as error:  # a key may hold anything, and configs reject values with errors of many kinds
         raise PackweightError(
@@ -59,8 +59,8 @@ def _derive(facts: Facts, entry: Architecture) -> Any:
         raise PackweightError("it uses more experts than it has")
     if facts.get("attention.causal", True) is False:
         values |= {"use_bidirectional_attention": True} if "gemma" in entry.model_type else {"is_causal": False}
-    values["vocab_size"] = size = facts.tensors[_EMBEDDING].shape[0]
-    values["tie_word_embeddings"] = _HEAD not in facts.tensors
+    values["vocab_size"] = size = facts.tensors[EMBEDDING].shape[0]
+    values["tie_word_embeddings"] = HEAD not in facts.tensors
     for attribute, role in (("bos_token_id", "bos"), ("eos_token_id", "eos"), ("pad_token_id", "padding")):
         values[attribute] = token_id(facts.checkpoint.metadata, role, size)
     # Configs move this into rope_parameters, where it already is.
@@ -122,7 +122,7 @@ def _entry_of(config: Any) -> Architecture | None:
 def _explain_unknown(facts: Facts) -> str:
     path, name = facts.checkpoint.path, facts.architecture
     if name and any(entry.name == name for entry in ARCHITECTURES):
-        return f"{path} has no {_EMBEDDING}, so it is not a whole {name} model; packweight.load gives its tensors"
+        return f"{path} has no {EMBEDDING}, so it is not a whole {name} model; packweight.load gives its tensors"
     return (
         f"{path} {f'has the unknown architecture {name!r:.80}' if name else 'names no architecture'}. For a "
         "transformers model, pass config= or add an entry with packweight.register_architecture; for any other, "

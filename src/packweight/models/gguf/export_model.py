@@ -22,6 +22,7 @@ from packweight.models.gguf.export_tokenizer import export_tokenizer
 from packweight.models.gguf.matrices import is_matrix
 from packweight.models.gguf.vocabulary import PREFIX
 from packweight.models.gguf.weights import export_tensors
+from packweight.models.parameters import state_without_copies
 from packweight.models.pretrained import StoredModel, open_model
 from packweight.models.tokenizer import load_tokenizer
 from packweight.tensor import PackedTensor
@@ -72,11 +73,8 @@ def tokenizer_keys(config: Any, source: str | os.PathLike[str], tokenizer: Any =
 
 
 def save_model(model: Any, path: str | os.PathLike[str], tokenizer: Any) -> None:
-    config, state = copy.deepcopy(model.config), model.state_dict(keep_vars=True)
+    config, state = copy.deepcopy(model.config), state_without_copies(model)
     config.architectures = [type(model).__name__]
-    for tied, origin in model.all_tied_weights_keys.items():
-        if tied in state and state[tied] is state.get(origin):
-            del state[tied]
     if "lm_head.weight" in state:
         config.tie_word_embeddings = False
     loaded = getattr(model, "gguf_keys", {})

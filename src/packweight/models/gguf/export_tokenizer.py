@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer
 
 from packweight.errors import PackweightError
 from packweight.models.gguf.entry import Values
 from packweight.models.gguf.pre_tokenizers import PRE_TOKENIZERS
-from packweight.models.gguf.vocabulary import PREFIX, TokenType
+from packweight.models.gguf.vocabulary import PREFIX, SPACE, TokenType
 
-_SPACE = "\u2581"
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # Some vocabularies leave their markers unflagged, and llama.cpp would print them.
@@ -65,7 +64,7 @@ def _vocabulary(backend: Any, spec: Values, size: int) -> tuple[list[str], list[
         elif number in added and (added[number]["special"] or _MARKER.fullmatch(text)):
             kind = TokenType.CONTROL
         elif number in added:  # these are looked for in the raw text
-            text, kind = text.replace(_SPACE, " "), TokenType.USER_DEFINED
+            text, kind = text.replace(SPACE, " "), TokenType.USER_DEFINED
         tokens.append(text)
         types.append(kind.value)
     return tokens, types
@@ -96,19 +95,13 @@ def _trained_cuts(tokenizer: Any) -> list[Any]:
 def _byte_level(cuts: list[Any], spec: Values, merges: list[list[str]]) -> Values:
     composed = any(step["type"] == "NFC" for step in _steps(spec["normalizer"]))
     traits = bool(spec["model"].get("ignore_merges")), composed
-    alike = {name: family for name, family in PRE_TOKENIZERS.items() if _cuts(family.patterns) == cuts}
+    alike = {name: family for name, family in PRE_TOKENIZERS.items() if family.build().pre_tokenize_str(_PROBE) == cuts}
     if not alike:
         raise PackweightError("it cuts text by rules for which llama.cpp has no name that packweight knows")
     name = min(alike, key=lambda name: (alike[name].whole_words != traits[0], alike[name].composed != traits[1]))
     keys = {"model": "gpt2", "pre": name, "add_space_prefix": False, "normalizer.nfc": composed}
     # An array without items would have no type.
     return keys | {"merges": [" ".join(merge) for merge in merges] or ["[PAD] [PAD]"]}
-
-
-def _cuts(patterns: tuple[str, ...]) -> list[Any]:
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return pre_tokenizers.Sequence([*steps, to_bytes]).pre_tokenize_str(_PROBE)
 
 
 def _unigram(backend: Any, spec: Values, tokens: list[str]) -> Values:
@@ -123,7 +116,7 @@ def _unigram(backend: Any, spec: Values, tokens: list[str]) -> Values:
 
 def _sentencepiece(kind: str, backend: Any, scores: list[float]) -> Values:
     pieces = backend.encode("a", add_special_tokens=False).tokens
-    return {"model": kind, "pre": "default", "scores": scores, "add_space_prefix": "".join(pieces).startswith(_SPACE)}
+    return {"model": kind, "pre": "default", "scores": scores, "add_space_prefix": "".join(pieces).startswith(SPACE)}
 
 
 def _steps(stage: Values | None) -> Iterator[Values]:

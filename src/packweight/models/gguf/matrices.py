@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+
 # llama.cpp multiplies with these in float32, or not at all.
 _NO_MATRIX = re.compile(
     r"_norm\.weight|ffn_gate_inp|position_embd|token_types|conv|attn_rel_b|rel_pos|patch_embd|altup|laurel"

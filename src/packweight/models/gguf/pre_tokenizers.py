@@ -2,12 +2,18 @@
 
 from typing import NamedTuple
 
+from tokenizers import Regex, pre_tokenizers
+
 
 class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     whole_words: bool = False  # a piece that is in the vocabulary is one token, whatever the merges say
     composed: bool = False  # the text is first normalized to NFC
     adds_bos: bool = False  # where the file does not say
+
+    def build(self) -> pre_tokenizers.PreTokenizer:
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        return pre_tokenizers.Sequence([*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"

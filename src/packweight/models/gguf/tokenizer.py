@@ -9,9 +9,8 @@ from transformers import PreTrainedTokenizerFast
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
 from packweight.models.gguf.pre_tokenizers import PRE_TOKENIZERS
-from packweight.models.gguf.vocabulary import PREFIX, TokenType, Vocabulary, list_of, token_id
+from packweight.models.gguf.vocabulary import PREFIX, SPACE, TokenType, Vocabulary, list_of, token_id
 
-_SPACE = "\u2581"  # how SentencePiece writes a space
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _USUAL_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"padding": 0, "eos": 1, "unknown": 2}}
 _LONGEST_MERGED_TOKEN = 256  # finding a token's merges takes the square of its length
@@ -69,9 +68,7 @@ def _byte_level(metadata: dict[str, Any], vocabulary: Vocabulary, unknown: int |
     tokenizer = Tokenizer(models.BPE(ids, _stated_merges(metadata, ids), ignore_merges=family.whole_words))
     if metadata.get(PREFIX + "normalizer.nfc", family.composed):
         tokenizer.normalizer = normalizers.NFC()
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in family.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    tokenizer.pre_tokenizer = family.build()
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer, ["bos"] if family.adds_bos else []
 
@@ -102,10 +99,10 @@ def _sentencepiece(
     merges = _stated_merges(metadata, ids) if has_merges else _scored_merges(vocabulary, ids)
     unk_token = None if unknown is None else vocabulary.tokens[unknown]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
-    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
-    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
+    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if metadata.get(PREFIX + "add_space_prefix", True):
-        encoding.append(normalizers.Prepend(_SPACE))
+        encoding.append(normalizers.Prepend(SPACE))
         decoding.append(decoders.Strip(" ", left=1))
     tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
     return tokenizer, ["bos"]
@@ -121,8 +118,8 @@ def _unigram(metadata: dict[str, Any], vocabulary: Vocabulary, unknown: int | No
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
     tokenizer.normalizer = normalizers.Sequence(steps)
     scheme = "always" if metadata.get(PREFIX + "add_space_prefix", True) else "never"
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme)
-    restore = decoders.Metaspace(_SPACE, scheme)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme)
+    restore = decoders.Metaspace(SPACE, scheme)
     tokenizer.decoder = decoders.Sequence([restore, decoders.ByteFallback(), decoders.Fuse()])
     return tokenizer, ["eos"]
 

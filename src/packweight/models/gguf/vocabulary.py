@@ -7,6 +7,7 @@ from typing import Any
 from packweight.errors import PackweightError
 
 PREFIX = "tokenizer.ggml."
+SPACE = "\u2581"  # how SentencePiece writes a space
 
 # Files often name one end token, though the model ends its turns with another of these.
 # fmt: off

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
-from packweight.models.assemble import pack_floats
 from packweight.models.gguf.config import entry_for
 from packweight.models.gguf.entry import Architecture, layer_number
 from packweight.models.gguf.gemma import layer_config
+from packweight.models.gguf.matrices import EMBEDDING, HEAD
 from packweight.models.gguf.rope import ROPE_TENSORS, head_size
 from packweight.models.gguf.transforms import VALUE_HEAD_COLUMNS
+from packweight.models.parameters import pack_floats
 from packweight.tensor import PackedTensor
 
 # What some converters store as one tensor, joined by rows.
@@ -31,9 +32,7 @@ _TIED_COPIES = ("lm_head.weight", "encoder.embed_tokens.weight")
 def read_weights(checkpoint: Checkpoint, entry: Architecture | None, config: Any) -> Iterator[tuple[str, Tensor]]:
     """(The model's name, untiled tensor). The file's pages behind each are released when the next is asked for."""
     # Largest first: a tensor is briefly in memory twice, and that costs least while the model is still empty.
-    names = sorted(
-        checkpoint.tensors, key=lambda name: (name not in ("token_embd.weight", "output.weight"), _order(name))
-    )
+    names = sorted(checkpoint.tensors, key=lambda name: (name not in (EMBEDDING, HEAD), _order(name)))
     waiting: dict[str, Tensor] = {}
     unreleased: list[str] = []
     for name in names:

@@ -4,9 +4,7 @@ Each multiplies with its local shares directly, since DTensor's dispatch would c
 DTensor only moves activations, and their gradients, between ranks.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from transformers.pytorch_utils import Conv1D
 
+from packweight.models.parameters import standing_in
 from packweight.tensor.shares import share_edges
 
 
@@ -45,18 +44,8 @@ class SplitLayer(nn.Module):
 
     def _stock(self, *args: Any, without: str = "", **kwargs: Any) -> Tensor:
         local = {name: getattr(each, "_local_tensor", each) for name, each in self._parameters.items()}
-        with self._seeing(local | ({without: None} if without else {})):
+        with standing_in(self, local | ({without: None} if without else {})):
             return super().forward(*args, **kwargs)
-
-    @contextlib.contextmanager
-    def _seeing(self, values: dict[str, Any]) -> Iterator[None]:
-        """Python finds an instance attribute before the parameter of that name."""
-        vars(self).update(values)
-        try:
-            yield
-        finally:
-            for name in values:
-                del vars(self)[name]
 
     def _edges(self, dim: int) -> tuple[int, int]:
         return share_edges(self.split_sizes[dim], self.split_mesh.size())[self.split_mesh.get_local_rank()]

@@ -1,5 +1,6 @@
 """The second moments of every layer's inputs. Only one layer's are in memory at a time."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch import Tensor
 from packweight.errors import PackweightError
 from packweight.formats.feedback import Moments
 from packweight.quantizer.calibration.observing import Product, observing
-from packweight.quantizer.calibration.samples import last_logits_only
 from packweight.quantizer.calibration.store import Store
 from packweight.quantizer.streaming import Report
 from packweight.quantizer.weights import Weight
@@ -57,11 +57,15 @@ def gather_moments(model: Any, weights: Mapping[str, Weight], windows: Tensor, s
         visited: set[str] = set()
         before = set(keys.values())
         with observing(weights, observe):
-            model(batch.to(model.device), use_cache=False, **last_logits_only(model))
+            model(batch.to(model.device), use_cache=False, **_last_logits_only(model))
         store["progress"] = number + 1, owners, keys
         for key in before - set(keys.values()):
             store.discard(key + ".pt")
     store["moments"] = {name: keys[owner] for name, owner in owners.items() if owner in keys}
+
+
+def _last_logits_only(model: Any) -> dict[str, int]:
+    return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
 
 def _updated(entry: Entry | None, product: Product, batches: float) -> Entry:

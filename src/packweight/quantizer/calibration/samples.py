@@ -1,12 +1,8 @@
 """The tokens to calibrate on: cut from the user's text, or sampled from the model itself."""
 
-import inspect
-import os
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,89 +10,16 @@ from torch import Tensor
 from packweight.errors import PackweightError
 from packweight.formats.layout import ceil_div
 from packweight.models.continuation import cache_name, context_limit
+from packweight.quantizer.calibration.request import FEWEST_TOKENS, Request
 from packweight.quantizer.calibration.store import Store
-from packweight.quantizer.recipes import BUDGETED, nearest_recipe, takes_feedback
 from packweight.quantizer.streaming import Report
-from packweight.quantizer.text import read_text
+from packweight.quantizer.text import start_tokens
 
-SELF, NONE = "self", "none"
-DEFAULT_TOKENS = 4096
 WINDOW = 256
 # Sensitivities are measured on this many further windows, which the error feedback was not fitted to.
 _PROBE_WINDOWS = 4
 _LARGEST_BATCH = 24
-_FEWEST_TOKENS = 16
 _CHARACTERS_PER_WINDOW = 12 * WINDOW
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to calibrate on. With neither text nor ids, the model samples its own."""
-
-    text: str | None = None
-    ids: Tensor | None = None
-    tokens: int = DEFAULT_TOKENS
-    seed: int = 0
-    title: str = "self-sampled"
-
-    @classmethod
-    def of(cls, calibration: object, tokens: int | None = None, seed: int = 0) -> Self:
-        tokens = DEFAULT_TOKENS if tokens is None else tokens
-        if not isinstance(tokens, int) or tokens < _FEWEST_TOKENS:
-            raise PackweightError(f"calibration takes a whole number of at least {_FEWEST_TOKENS} tokens, not {tokens}")
-        if not isinstance(seed, int) or not 0 <= seed < 1 << 31:
-            raise PackweightError(f"the seed is a whole number from 0 to 2^31 - 1, not {seed!r}")
-        if isinstance(calibration, Tensor) and not calibration.is_floating_point() and calibration.dim() in (1, 2):
-            return cls(ids=calibration.long().cpu(), tokens=tokens)
-        if isinstance(calibration, str) and calibration == SELF:
-            return cls(tokens=tokens, seed=seed)
-        if isinstance(calibration, os.PathLike) or (isinstance(calibration, str) and _names_a_file(calibration)):
-            path = Path(calibration).expanduser()
-            return cls(read_text(path), tokens=tokens, title=path.name)
-        texts = [calibration] if isinstance(calibration, str) else calibration
-        if isinstance(texts, Sequence) and all(isinstance(text, str) for text in texts):
-            return cls("\n\n".join(texts), tokens=tokens)
-        raise PackweightError(
-            f"for a model, calibration= is text, a text file's path, token ids, {SELF!r}, {NONE!r}, or a dict of "
-            f"each layer's inputs with parameter names as keys; not a {type(calibration).__name__}"
-        )
-
-
-def choose_request(
-    model: Any, format: str, bits: Any, has_importance: bool, calibration: Any, tokens: int | None, seed: int
-) -> Request | None:
-    """None if the work is to use no text. A budget of bits calibrates by default, where that is possible."""
-    nearest_recipe(format, bits)
-    if calibration is None and bits is not None and not has_importance:
-        if is_language_model(model):
-            calibration = SELF
-        elif format in BUDGETED:
-            warnings.warn("only a causal language model can be calibrated, so all layers count alike", stacklevel=3)
-    if calibration is None or (isinstance(calibration, str) and calibration == NONE):
-        if tokens is not None:
-            raise PackweightError(f"a number of calibration tokens needs a calibration: a text file, or {SELF!r}")
-        return None
-    if not takes_feedback(format):
-        raise PackweightError(f"{format} takes no calibration; GGUF's block types, HIGGS and exl2 do")
-    if has_importance:
-        raise PackweightError("give an importance matrix or a calibration, not both: calibration includes it")
-    if not is_language_model(model):
-        raise PackweightError("only a causal language model can be calibrated on text; leave the calibration out")
-    return Request.of(calibration, tokens, seed)
-
-
-def _names_a_file(text: str) -> bool:
-    return os.path.isfile(text) or len(text.split()) == 1  # noqa: PTH113 (Path would raise on a long text)
-
-
-def is_language_model(model: Any) -> bool:
-    """Whether the model predicts each next token from token ids alone."""
-    generates = hasattr(model, "can_generate") and model.can_generate()
-    return generates and not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
-
-
-def last_logits_only(model: Any) -> dict[str, int]:
-    return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
 
 def window_shape(request: Request, model: Any) -> tuple[int, int]:
@@ -123,7 +46,7 @@ def given_windows(request: Request, model: Any, tokenizer: Callable[[], Any]) ->
         ids = request.ids
     ids = ids.reshape(1, -1) if ids.dim() == 1 else ids
     length = min(length - len(start), ids.shape[1])
-    if ids.numel() < _FEWEST_TOKENS or length < 2:
+    if ids.numel() < FEWEST_TOKENS or length < 2:
         raise PackweightError(f"the calibration text has only {ids.numel()} tokens; give at least a few paragraphs")
     vocabulary = model.config.get_text_config().vocab_size
     if ids.min() < 0 or ids.max() >= vocabulary:
@@ -141,11 +64,7 @@ def _tokenized(text: str, windows: int, tokenizer: Any) -> tuple[Tensor, list[in
         places = (index * len(text) // windows for index in range(windows))
         text = "\n\n".join(text[place : place + _CHARACTERS_PER_WINDOW] for place in places)
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    return torch.tensor(ids, dtype=torch.long, device="cpu"), _start_tokens(tokenizer)
-
-
-def _start_tokens(tokenizer: Any) -> list[int]:
-    return [first for first in tokenizer.encode("a")[:1] if first == tokenizer.bos_token_id]
+    return torch.tensor(ids, dtype=torch.long, device="cpu"), start_tokens(tokenizer)
 
 
 def sampled_windows(request: Request, model: Any, tokenizer: Callable[[], Any], store: Store, report: Report) -> Tensor:
@@ -153,7 +72,7 @@ def sampled_windows(request: Request, model: Any, tokenizer: Callable[[], Any], 
     count, length = window_shape(request, model)
     config = model.config.get_text_config()
     try:
-        start, vocabulary = _start_tokens(tokenizer()), min(len(tokenizer()), config.vocab_size)
+        start, vocabulary = start_tokens(tokenizer()), min(len(tokenizer()), config.vocab_size)
     except PackweightError:  # sampling can do without one
         start, vocabulary = [], config.vocab_size
     batches = ceil_div(count, _LARGEST_BATCH)

@@ -23,7 +23,8 @@ from packweight.models.tokenizer import load_tokenizer
 from packweight.quantizer.calibration.draft import load_draft
 from packweight.quantizer.calibration.gradients import Probe, gather_probes
 from packweight.quantizer.calibration.moments import as_calibration, gather_moments
-from packweight.quantizer.calibration.samples import Request, given_windows, sampled_windows, split_windows
+from packweight.quantizer.calibration.request import Request
+from packweight.quantizer.calibration.samples import given_windows, sampled_windows, split_windows
 from packweight.quantizer.calibration.store import Store
 from packweight.quantizer.planning import Choice, pack
 from packweight.quantizer.streaming import Report, silent

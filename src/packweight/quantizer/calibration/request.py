@@ -1,0 +1,84 @@
+"""What the user's arguments ask to calibrate on."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from packweight.errors import PackweightError
+from packweight.quantizer.recipes import BUDGETED, nearest_recipe, takes_feedback
+from packweight.quantizer.text import read_text
+
+SELF, NONE = "self", "none"
+DEFAULT_TOKENS = 4096
+FEWEST_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to calibrate on. With neither text nor ids, the model samples its own."""
+
+    text: str | None = None
+    ids: Tensor | None = None
+    tokens: int = DEFAULT_TOKENS
+    seed: int = 0
+    title: str = "self-sampled"
+
+    @classmethod
+    def of(cls, calibration: object, tokens: int | None = None, seed: int = 0) -> Self:
+        tokens = DEFAULT_TOKENS if tokens is None else tokens
+        if not isinstance(tokens, int) or tokens < FEWEST_TOKENS:
+            raise PackweightError(f"calibration takes a whole number of at least {FEWEST_TOKENS} tokens, not {tokens}")
+        if not isinstance(seed, int) or not 0 <= seed < 1 << 31:
+            raise PackweightError(f"the seed is a whole number from 0 to 2^31 - 1, not {seed!r}")
+        if isinstance(calibration, Tensor) and not calibration.is_floating_point() and calibration.dim() in (1, 2):
+            return cls(ids=calibration.long().cpu(), tokens=tokens)
+        if isinstance(calibration, str) and calibration == SELF:
+            return cls(tokens=tokens, seed=seed)
+        if isinstance(calibration, os.PathLike) or (isinstance(calibration, str) and _names_a_file(calibration)):
+            path = Path(calibration).expanduser()
+            return cls(read_text(path), tokens=tokens, title=path.name)
+        texts = [calibration] if isinstance(calibration, str) else calibration
+        if isinstance(texts, Sequence) and all(isinstance(text, str) for text in texts):
+            return cls("\n\n".join(texts), tokens=tokens)
+        raise PackweightError(
+            f"for a model, calibration= is text, a text file's path, token ids, {SELF!r}, {NONE!r}, or a dict of "
+            f"each layer's inputs with parameter names as keys; not a {type(calibration).__name__}"
+        )
+
+
+def choose_request(
+    model: Any, format: str, bits: Any, has_importance: bool, calibration: Any, tokens: int | None, seed: int
+) -> Request | None:
+    """None if the work is to use no text. A budget of bits calibrates by default, where that is possible."""
+    nearest_recipe(format, bits)
+    if calibration is None and bits is not None and not has_importance:
+        if _is_language_model(model):
+            calibration = SELF
+        elif format in BUDGETED:
+            warnings.warn("only a causal language model can be calibrated, so all layers count alike", stacklevel=3)
+    if calibration is None or (isinstance(calibration, str) and calibration == NONE):
+        if tokens is not None:
+            raise PackweightError(f"a number of calibration tokens needs a calibration: a text file, or {SELF!r}")
+        return None
+    if not takes_feedback(format):
+        raise PackweightError(f"{format} takes no calibration; GGUF's block types, HIGGS and exl2 do")
+    if has_importance:
+        raise PackweightError("give an importance matrix or a calibration, not both: calibration includes it")
+    if not _is_language_model(model):
+        raise PackweightError("only a causal language model can be calibrated on text; leave the calibration out")
+    return Request.of(calibration, tokens, seed)
+
+
+def _names_a_file(text: str) -> bool:
+    return os.path.isfile(text) or len(text.split()) == 1  # noqa: PTH113 (Path would raise on a long text)
+
+
+def _is_language_model(model: Any) -> bool:
+    """Whether the model predicts each next token from token ids alone."""
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    return generates and not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
