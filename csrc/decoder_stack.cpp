@@ -11,8 +11,9 @@
 namespace packweight {
 namespace {
 
-// A layer takes this many tokens at a time, which bounds the memory for its intermediate values.
-constexpr int64_t kPassTokens = 512;
+// A layer takes this many tokens at a time, which bounds the memory for its intermediate values. A decoded panel
+// serves 256 tokens, so more gain nothing, except where experts divide the tokens among them.
+int64_t pass_tokens(const DecoderLayer& layer) { return layer.experts.down.empty() ? 256 : 512; }
 
 struct Buffers {
   Scratch normed, delta, wide, mixed, norm_weights[2], scores, expert_outputs;
@@ -75,7 +76,7 @@ class Pass {
         buffers(buffers),
         width(width),
         first(first),
-        tokens(std::min(kPassTokens, step.batch * step.length - first)),
+        tokens(std::min(pass_tokens(layer), step.batch * step.length - first)),
         hidden(step.hidden + first * width),
         normed(buffers.normed.get<float>(tokens * width)),
         delta(buffers.delta.get<float>(tokens * width)) {}
@@ -284,7 +285,7 @@ void DecoderStack::run(const Step& step) const {
   buffers.products.clear();
   const int64_t width = final_norm.weight.stride, tokens = step.batch * step.length;
   for (size_t index = 0; index < layers.size(); ++index) {
-    for (int64_t first = 0; first < tokens; first += kPassTokens) {
+    for (int64_t first = 0; first < tokens; first += pass_tokens(layers[index])) {
       if (tokens > kTileRows) step.check_interrupt();
       Pass(layers[index], step.caches[index], step, width, first, buffers).run();
     }
