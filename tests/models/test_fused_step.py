@@ -250,3 +250,12 @@ def test_threads_share_a_model():
     run = torch.no_grad()(lambda ids: model(ids).logits)
     with ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, pool.map(run, inputs), map(run, inputs)))
+
+
+def test_a_data_parallel_replica_runs_its_own_layers():
+    model = packed_model()
+    for decoder in (model.model, copy.deepcopy(model.model)):
+        before, replica = decoder(IDS).last_hidden_state, decoder._replicate_for_data_parallel()
+        replica.norm = torch.nn.Threshold(torch.inf, 0)
+        assert not replica(IDS).last_hidden_state.any()
+        assert torch.equal(decoder(IDS).last_hidden_state, before)
