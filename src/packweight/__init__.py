@@ -2,9 +2,26 @@
 
 import importlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from packweight.errors import PackweightError
+from packweight.errors import PackweightError as PackweightError
+
+if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getattr__
+    from packweight.checkpoints.reading import load as load
+    from packweight.checkpoints.reading import read_metadata as read_metadata
+    from packweight.kernels.precision import precision as precision
+    from packweight.models.fused import execution_path as execution_path
+    from packweight.models.fused import fused_step as fused_step
+    from packweight.models.gguf.architectures import register_architecture as register_architecture
+    from packweight.models.load_into import load_into as load_into
+    from packweight.models.pretrained import from_pretrained as from_pretrained
+    from packweight.models.saving import save as save
+    from packweight.models.tokenizer import load_tokenizer as load_tokenizer
+    from packweight.quantizer.in_place import dequantize_model as dequantize_model
+    from packweight.quantizer.in_place import quantize_model as quantize_model
+    from packweight.tensor import PackedTensor as PackedTensor
+    from packweight.tensor import grouped_linear as grouped_linear
+    from packweight.tensor import quantize as quantize
 
 __version__ = "0.1.0"
 

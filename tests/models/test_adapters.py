@@ -5,7 +5,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from safetensors.torch import load_file
-from support import relative_error
+from support import DATA, relative_error
 from tiny_models import IDS, dense_twin, logits, packed_formats, tiny_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -65,6 +65,15 @@ def test_saved_adapter_gives_the_dense_model_the_same_logits_and_gradients(model
     got, expected = gradients(model), gradients(twin)
     assert got.keys() == expected.keys()
     assert max(relative_error(got[name], expected[name]) for name in got) < 1e-4
+
+
+def test_saving_an_adapter_does_not_ask_the_hub_about_a_local_file(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setattr("peft.utils.other.file_exists", lambda *args: asked.append(args))
+    monkeypatch.chdir(DATA / "gguf/models")
+    get_peft_model(pw.from_pretrained("llama.gguf"), LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    assert not asked
 
 
 def test_transformers_own_add_adapter():

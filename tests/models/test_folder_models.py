@@ -228,6 +228,7 @@ def test_a_base_models_names_and_stored_ties_are_accepted(tmp_path):
         ({"model_type": None}, "model_type"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"hidden_size": "wide"}, "config"),
+        ({"hidden_act": "SILU"}, "no hidden_act 'SILU'"),
         ({"intermediate_size": 128}, "gate_proj"),
     ],
 )

@@ -192,6 +192,11 @@ def test_what_it_cannot_serve_runs_on_the_modules(steps):
     assert pw.execution_path(pw.dequantize_model(model)) == "modules (no layer is packed)"
 
 
+def test_only_a_model_has_a_path():
+    with pytest.raises(pw.PackweightError, match="takes a model"):
+        pw.execution_path("model.gguf")
+
+
 def test_adapters_take_effect():
     from peft import LoraConfig, get_peft_model
 

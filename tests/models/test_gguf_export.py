@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 import warnings
 
@@ -36,14 +37,17 @@ def test_models_whose_layers_differ_are_quantized_and_saved(name, tmp_path):
         assert relative_error(pw.from_pretrained(tmp_path / "x.gguf")(ids).logits, model(ids).logits) < 1e-5
 
 
+@pytest.mark.parametrize("gone", [False, True])
 @pytest.mark.parametrize("path", [MODELS / "qwen3.gguf", DATA / "gguf/converted/minicpm.gguf"])
-def test_changes_after_loading_are_saved(path, tmp_path):
-    model = pw.from_pretrained(path)
+def test_changes_after_loading_are_saved(path, gone, tmp_path):
+    model = pw.from_pretrained(shutil.copy(path, tmp_path), rms_norm_eps=0.25)
+    if gone:
+        (tmp_path / path.name).unlink()
     model.model.norm.weight.data += 1
     model.config.max_position_embeddings = 77
     pw.save(model, tmp_path / "saved.gguf")
     again = pw.from_pretrained(tmp_path / "saved.gguf")
-    assert again.config.max_position_embeddings == 77
+    assert (again.config.max_position_embeddings, again.config.rms_norm_eps) == (77, 0.25)
     assert torch.equal(again.model.norm.weight, model.model.norm.weight)
 
 
@@ -84,6 +88,33 @@ def test_an_unlisted_architecture_keeps_its_own_names(tmp_path):
         pw.save(model, tmp_path / "x.gguf")
     with pw.precision("exact"):
         assert relative_error(logits(pw.from_pretrained(tmp_path / "x.gguf")), logits(model)) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:.*only packweight reads")
+def test_a_config_that_the_file_embeds_follows_the_model(tmp_path):
+    first, second = tmp_path / "first.gguf", tmp_path / "second.gguf"
+    pw.save(tiny_model("starcoder2"), first)
+    pw.save(pw.from_pretrained(first, torch.bfloat16), second)
+    assert contents(second) == contents(first)
+    model = pw.from_pretrained(first)
+    model.resize_token_embeddings(100, mean_resizing=False)
+    pw.save(model, second)
+    assert torch.equal(logits(pw.from_pretrained(second)), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:.*only packweight reads")
+def test_an_embedded_config_keeps_infinities_and_private_settings(tmp_path):
+    model = tiny_model("opt", ffn_dim=64, word_embed_proj_dim=64, _remove_final_layer_norm=True, limit=math.inf)
+    pw.save(model, tmp_path / "x.gguf")
+    again = pw.from_pretrained(tmp_path / "x.gguf")
+    assert again.config.limit == math.inf
+    assert torch.equal(logits(again), logits(model))
+
+
+def test_what_is_no_tokenizer_is_refused(tmp_path):
+    for name in ("folder", "x.gguf"):
+        with pytest.raises(pw.PackweightError, match="tokenizer= takes"):
+            pw.save(tiny_model("llama"), tmp_path / name, tokenizer="gpt2")
 
 
 def trained_tokenizer(kind):

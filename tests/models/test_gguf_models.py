@@ -206,6 +206,17 @@ def test_options_reach_transformers_or_are_refused():
     for option, value in [("dtype", torch.int8), ("device", "abacus"), ("colour", "red"), ("config", 3)]:
         with pytest.raises(pw.PackweightError, match=option):
             pw.from_pretrained(path, **{option: value})
+    with pytest.raises(pw.PackweightError, match="cannot have max_position_embeddings='long'"):
+        pw.from_pretrained(path, max_position_embeddings="long")
+
+
+@pytest.mark.parametrize(
+    ("option", "way_out"),
+    [("gguf_file", "owner/repo:FILE"), ("trust_remote_code", "never run"), ("load_in_4bit", "quantize_model")],
+)
+def test_transformers_own_options_get_a_way_out_before_anything_is_opened(option, way_out):
+    with pytest.raises(pw.PackweightError, match=f"{option}=.*{way_out}"):
+        pw.from_pretrained(MODELS, **{option: True})
 
 
 @pytest.fixture
@@ -223,6 +234,12 @@ def test_an_unlisted_architecture_takes_a_config_or_an_entry(tmp_path, registrat
     assert golden_error(pw.from_pretrained(path, config=source_config(name)), name) < 2e-3
     pw.register_architecture("novel", "llama", like="llama")
     assert golden_error(pw.from_pretrained(path), name) < 2e-3
+
+
+@pytest.mark.parametrize("wrong", [{"name": 3}, {"model_type": None}, {"like": "lama"}, {"tensors": ["a"]}])
+def test_a_malformed_entry_is_refused(wrong, registrations_undone):
+    with pytest.raises(pw.PackweightError):
+        pw.register_architecture(**{"name": "novel", "model_type": "llama", "like": "llama"} | wrong)
 
 
 def test_an_unlisted_model_type_with_names_of_its_own(tmp_path, registrations_undone):

@@ -82,6 +82,8 @@ def test_prefix_dtype_and_device():
     assert all(weight.is_meta and weight.dtype == torch.bfloat16 for weight in layer.parameters())
     with pytest.raises(pw.PackweightError, match="they start with a, ab"):
         pw.load_into(layer, state, prefix="c.")
+    with pytest.raises(pw.PackweightError, match="'abacus' cannot be used"):
+        pw.load_into(layer, state, prefix="a", device="abacus")
 
 
 def test_a_fused_weight_is_split_by_the_modules_sizes():

@@ -133,6 +133,7 @@ def poisoned(value):
         (lambda: poisoned(torch.nan), {}, r"layers\.0\.mlp\.down_proj\.weight.*NaN"),
         (lambda: poisoned(-torch.inf), {}, r"layers\.0\.mlp\.down_proj\.weight.*infinity"),
         (lambda: tiny_model("llama"), {"skip": ["lm_haed"]}, "'lm_haed' matches no parameter"),
+        (lambda: tiny_model("llama"), {"skip": 3}, "skip takes a pattern"),
         (lambda: tiny_model("llama"), {"format": "nf5"}, "unknown format"),
         (lambda: tiny_model("llama"), {"blocks": 64}, "no option 'blocks'"),
         (lambda: nn.Linear(32, 32, device="meta"), {}, "no values"),

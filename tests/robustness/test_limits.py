@@ -118,6 +118,15 @@ def test_a_config_cannot_ask_for_a_huge_buffer(folder):
         pw.from_pretrained(folder)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"model_type": "llama", "num_labels": 10**7}, {"model_type": "llava", "text_config": {"num_hidden_layers": 2000}}],
+)
+def test_a_config_inside_a_gguf_file_has_a_folders_limits(settings, tmp_path):
+    with pytest.raises(pw.PackweightError, match="more than its tensors can hold"):
+        pw.from_pretrained(write_gguf(tmp_path / "x.gguf", {"config": json.dumps(settings)}))
+
+
 def many_gguf_tensors(path, count):
     return write_gguf(path, {}, {f"{index}.weight": (np.zeros((1, 18), np.uint8), "Q4_0") for index in range(count)})
 

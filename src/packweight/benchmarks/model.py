@@ -18,10 +18,13 @@ from packweight.benchmarks.machine import cpu_limits, peak_memory
 from packweight.benchmarks.timing import compare
 from packweight.benchmarks.workload import Workload, some_tokens
 from packweight.errors import PackweightError
+from packweight.models.configs import head_size, layer_config
 from packweight.models.continuation import Continuation, context_limit
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+_TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts")
 
 
 class _Clock:
@@ -67,19 +70,27 @@ def bytes_per_step(model: "PreTrainedModel", work: Workload) -> float:
     config = model.config.get_text_config()
     head = model.get_output_embeddings().weight
     looked_up = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)} - {id(head)}
+    top_k = next((count for name in _TOP_K_NAMES if (count := getattr(config, name, None))), None)
     total = 0.0
     for name, weight in model.named_parameters():
-        if weight.dim() == 3 and "experts" in name:
-            unused = (1 - config.num_experts_per_tok / weight.shape[0]) ** work.batch  # if routing is even
+        if top_k and weight.dim() == 3 and "experts" in name:
+            unused = (1 - top_k / weight.shape[0]) ** work.batch  # if routing is even
             total += weight.nbytes * (1 - unused)
         elif id(weight) not in looked_up:
             total += weight.nbytes
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     context = work.depth + work.new_tokens / 2
-    seen = {"sliding_attention": min(context, getattr(config, "sliding_window", 0) or context), "linear_attention": 0}
-    layers = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    return total + work.batch * sum(seen.get(layer, context) for layer in layers) * heads * head_size * 2 * 2
+    return total + work.batch * sum(_cache_bytes(config, layer, context) for layer in range(config.num_hidden_layers))
+
+
+def _cache_bytes(config: Any, layer: int, context: float) -> float:
+    kind = config.layer_types[layer] if getattr(config, "layer_types", None) else "full_attention"
+    config = layer_config(config, layer)
+    if kind == "linear_attention" or not hasattr(config, "num_attention_heads"):
+        return 0
+    if kind == "sliding_attention":
+        context = min(context, getattr(config, "sliding_window", 0) or context)
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return context * heads * head_size(config) * 2 * 2
 
 
 def measure_model(

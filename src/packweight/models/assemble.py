@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from packweight.errors import PackweightError
-from packweight.models.configs import model_class
+from packweight.models.configs import explain_failure, model_class
 from packweight.models.equip import equip
 from packweight.models.parameters import pack_floats
 from packweight.models.placement import Device, resolve_device, resolve_dtype
@@ -78,7 +78,8 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32, **options: A
         with torch.device("meta"):
             model = model_class(config)._from_config(config, dtype=dtype, **options)
     except Exception as error:  # a model's constructor fails in its own way at each bad size or option
-        raise MisfitError(f"transformers cannot build this {config.model_type} model: {error}") from error
+        cause = explain_failure(config, error)
+        raise MisfitError(f"transformers cannot build this {config.model_type} model: {cause}") from error
     config.architectures = [type(model).__name__]
     return model
 

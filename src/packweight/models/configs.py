@@ -1,4 +1,4 @@
-"""transformers' configs, from whichever container: what of a stored one is trusted, and which model it names."""
+"""transformers' configs, from whichever container: what of a stored one is trusted, and what it implies."""
 
 import re
 from typing import Any
@@ -9,7 +9,9 @@ from transformers import PretrainedConfig, PreTrainedModel
 from packweight.errors import PackweightError
 
 # These name code or kernels to fetch and run, or would hand the weights to another quantizer.
-_DROPPED_KEYS = re.compile(r"auto_map|custom_pipelines|quantization_(config|bit)|_?(attn|experts)_implementation.*")
+_DROPPED_KEYS = re.compile(
+    r"__.*|auto_map|custom_pipelines|quantization_(config|bit)|_?(attn|experts)_implementation.*"
+)
 # Building a config or a model loops over these counts, so a wild one would hang it.
 _LAYER_COUNTS = re.compile(r"(num|n)_(\w+_)?(layers?|experts)|(en|de)coder_layers|depth")
 _FEW_LAYERS = 1024
@@ -44,3 +46,19 @@ def model_class(config: PretrainedConfig) -> type[PreTrainedModel]:
         if type(config) in getattr(transformers, table):
             return getattr(transformers, table)[type(config)]
     raise PackweightError(f"transformers has no model for a {config.model_type} config; use `pw.load_into`")
+
+
+def explain_failure(config: Any, error: Exception) -> str:
+    """Why a model could not be built. A KeyError gives only the value that transformers did not find in a table."""
+    missing = error.args[0] if isinstance(error, KeyError) and error.args else None
+    keys = [key for key, value in vars(config.get_text_config()).items() if isinstance(value, str) and value == missing]
+    return f"transformers knows no {keys[0]} {missing!r:.80}" if keys else str(error)
+
+
+def layer_config(config: Any, layer: int) -> Any:
+    """The config as one layer sees it."""
+    return config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -14,6 +14,7 @@ from packweight.formats.host import on_cpu
 from packweight.models.diffusion import renamed_for_diffusers
 from packweight.models.equip import equip
 from packweight.models.matching import Match, Slot, find_slots, match
+from packweight.models.placement import Device, resolve_device
 from packweight.tensor import PackedTensor
 from packweight.tensor.packed import DTYPES
 from packweight.tensor.parts import flatten
@@ -32,7 +33,7 @@ def load_into(
     *,
     prefix: str | None = None,
     dtype: torch.dtype | None = None,
-    device: torch.device | str | None = None,
+    device: Device | None = None,
     **hub: Any,
 ) -> Module:
     """Replaces every parameter and stored buffer of `module`, and returns it. If it fails, nothing has changed.
@@ -44,6 +45,7 @@ def load_into(
         raise PackweightError(f"load_into takes a torch.nn.Module and then a source, not {type(module).__name__}")
     if dtype is not None and dtype not in DTYPES:
         raise PackweightError(f"dtype should be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
+    device = None if device is None else resolve_device(device)
     if isinstance(source, Mapping):
         if hub or not all(isinstance(name, str) and isinstance(value, Tensor) for name, value in source.items()):
             raise PackweightError("a state dict maps names to tensors, and takes only prefix, dtype and device")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ def extend(layer_class: Any) -> None:
     if issubclass(layer_class, BaseTunerLayer):
         _wrap(layer_class, "merge", _merge)
         _wrap(layer_class, "unmerge", _unmerge)
-        _leave_packed_embeddings_unsaved()
+        _extend_saving()
     if issubclass(layer_class, ParamWrapper):
         _wrap(layer_class, "_activate_lora", _activate_lora)
     if issubclass(layer_class, TrainableTokensLayer):
@@ -143,11 +144,17 @@ def _add_trainable_rows(stock: Method, layer: Any, adapter_name: str, *args: Any
 
 
 @functools.cache
-def _leave_packed_embeddings_unsaved() -> None:
+def _extend_saving() -> None:
+    _wrap(save_and_load, "get_embedding_layer_name", _embedding_to_save)
+    _wrap(save_and_load, "check_file_exists_on_hf_hub", _exists_on_hub)
+
+
+def _embedding_to_save(stock: Method, model: nn.Module, layer: Any, *args: Any, **kwargs: Any) -> str | None:
     """With an adapter on the embedding or the head, peft saves their base weights too. Packed ones never train."""
+    packed = isinstance(getattr(layer, "weight", None), PackedTensor)
+    return None if packed else stock(model, layer, *args, **kwargs)
 
-    def layer_name(stock: Method, model: nn.Module, layer: Any, *args: Any, **kwargs: Any) -> str | None:
-        packed = isinstance(getattr(layer, "weight", None), PackedTensor)
-        return None if packed else stock(model, layer, *args, **kwargs)
 
-    _wrap(save_and_load, "get_embedding_layer_name", layer_name)
+def _exists_on_hub(stock: Method, source: str, *args: Any, **kwargs: Any) -> bool | None:
+    """peft takes a base model that is no folder for a Hub id, and would send a GGUF file's name there."""
+    return False if Path(source).is_file() else stock(source, *args, **kwargs)

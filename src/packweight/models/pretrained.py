@@ -28,6 +28,16 @@ from packweight.models.gguf.weights import read_weights
 from packweight.models.placement import Device, resolve_device, resolve_dtype
 
 _MODEL_OPTIONS = ("attn_implementation", "experts_implementation")
+# What users of transformers' own `from_pretrained` will type, and what to do instead.
+_FOREIGN_OPTIONS = {
+    "gguf_file": 'name the file in the source, as in "owner/repo:FILE.gguf" or "folder/FILE.gguf"',
+    "trust_remote_code": "leave it out, since a checkpoint's code is never run",
+    "low_cpu_mem_usage": "leave it out, since weights are always loaded one at a time",
+    **dict.fromkeys(
+        ("load_in_4bit", "load_in_8bit", "quantization_config"),
+        'a quantized checkpoint needs none, and pw.quantize_model(model, "nf4") packs a dense one',
+    ),
+}
 
 
 @on_cpu()
@@ -52,6 +62,8 @@ def from_pretrained(
     `device_map` and `max_memory` spread whole layers over the devices of one process. `tp_plan` splits each layer among
     the processes of `device_mesh`, or among all that torchrun started.
     """
+    if name := next((name for name in options if name in _FOREIGN_OPTIONS), None):
+        raise PackweightError(f"packweight.from_pretrained takes no {name}=; {_FOREIGN_OPTIONS[name]}")
     if device_map is not None and (tp_plan is not None or str(device) != "cpu"):
         raise PackweightError("device_map says where each layer goes, so it is given without device and tp_plan")
     if max_memory is not None and not (isinstance(device_map, str) and spreads(device_map)):
@@ -113,13 +125,9 @@ class StoredModel:
         **options: Any,
     ) -> Any:
         """The model, from `tensors` if they are given and otherwise from the stored ones."""
+        stored_config = copy.deepcopy(self.config)
         for name in [name for name in options if name not in _MODEL_OPTIONS]:
-            if not hasattr(self.config, name):
-                raise PackweightError(
-                    f"unknown option {name!r}; the options are config, device_map, max_memory, tp_plan, device_mesh, "
-                    f"{', '.join(HUB_OPTIONS + _MODEL_OPTIONS)} and the attributes of {type(self.config).__name__}"
-                )
-            setattr(self.config, name, options.pop(name))
+            _set_option(self.config, name, options.pop(name))
         self.config.name_or_path = str(self.checkpoint.path)
         try:
             state = self.tensors if tensors is None else tensors
@@ -128,9 +136,23 @@ class StoredModel:
             raise PackweightError(f"{self.checkpoint.path}: {error}") from error
         if isinstance(self.checkpoint, GGUFCheckpoint):
             model.gguf_keys = self.checkpoint.keys_to_save()
+            # Saving tells by this what has changed since, even if the file is gone by then.
+            model._gguf_origin = self.checkpoint.metadata.get("general.architecture"), stored_config
         if model.can_generate():
             model.generation_config = self.generation_config() or model.generation_config
         return model
+
+
+def _set_option(config: Any, name: str, value: Any) -> None:
+    if not hasattr(config, name):
+        raise PackweightError(
+            f"unknown option {name!r}; the options are config, device_map, max_memory, tp_plan, device_mesh, "
+            f"{', '.join(HUB_OPTIONS + _MODEL_OPTIONS)} and the attributes of {type(config).__name__}"
+        )
+    try:
+        setattr(config, name, value)
+    except Exception as error:  # configs reject values with errors of many kinds
+        raise PackweightError(f"a {type(config).__name__} cannot have {name}={value!r:.80}: {error!s:.300}") from error
 
 
 def open_model(source: Source, config: Any = None, **hub: Any) -> StoredModel:

@@ -37,6 +37,8 @@ def save(
             f"`save` takes a module or a state dict and then a path, not a {type(model_or_state).__name__} "
             f"and a {type(path).__name__}"
         )
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise PackweightError(f"tokenizer= takes what pw.load_tokenizer returns, not a {type(tokenizer).__name__}")
     path = Path(path).expanduser()
     source: Any = getattr(model_or_state, "_orig_mod", model_or_state)  # what torch.compile wraps
     if getattr(source, "peft_config", None) and any(".base_layer." in name for name in source.state_dict()):

@@ -54,7 +54,7 @@ def stored_tensors(checkpoint: Checkpoint, names: dict[str, str] | None = None) 
 def reported(
     tensors: Tensors, checkpoint: Checkpoint, report: Report, stage: str = "quantizing"
 ) -> Iterator[tuple[str, Tensor]]:
-    stage, done, total = f"{stage} (%)", 0, sum(math.prod(info.shape) for info in checkpoint.tensors.values())
+    done, total = 0, sum(math.prod(info.shape) for info in checkpoint.tensors.values())
     report(stage, 0, 100)
     for name, tensor in tensors:
         yield name, tensor

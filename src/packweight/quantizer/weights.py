@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -171,6 +171,8 @@ def _dense_modules(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _matching_names(names: list[str], patterns: Patterns) -> set[str]:
+    if patterns and not isinstance(patterns, Iterable | re.Pattern):
+        raise PackweightError(f"skip takes a pattern of names or a list of them, not {patterns!r:.80}")
     matched = set()
     for pattern in [patterns] if isinstance(patterns, str | re.Pattern) else patterns or ():
         if isinstance(pattern, re.Pattern):

@@ -11,7 +11,7 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.pytorch_utils import Conv1D
 
 from packweight.errors import PackweightError
-from packweight.models.configs import model_class
+from packweight.models.configs import explain_failure, model_class
 
 # The projections that a fused one is made of. EXL2 stores them apart, as every ecosystem does for single experts.
 _FUSED = {
@@ -57,7 +57,7 @@ class Skeleton:
         except Exception as error:  # a model may reject a size with any type of exception
             raise PackweightError(
                 f"the config of {config.name_or_path or 'the model'} does not give a {config.model_type} model "
-                f"({error}); repair it"
+                f"({explain_failure(config, error)}); repair it"
             ) from error
         self.shapes: dict[str, tuple[int, ...]] = {name: tuple(t.shape) for name, t in model.state_dict().items()}
         self.modules: dict[str, torch.nn.Module] = dict(model.named_modules(remove_duplicate=False))

@@ -1,5 +1,7 @@
 """The tokenizer that a folder holds."""
 
+import codecs
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,16 @@ def has_tokenizer(folder: Path) -> bool:
 
 def read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     """A folder need not hold weights."""
+    tokenizer = _read(folder)
+    # A byte order mark in the template's file would start every prompt.
+    if isinstance(templates := tokenizer.chat_template, dict):
+        tokenizer.chat_template = {name: text.removeprefix("\ufeff") for name, text in templates.items()}
+    elif isinstance(templates, str):
+        tokenizer.chat_template = templates.removeprefix("\ufeff")
+    return tokenizer
+
+
+def _read(folder: Path) -> PreTrainedTokenizerBase:
     if not has_tokenizer(folder):
         raise PackweightError(f"{folder} has no tokenizer files; copy them from the original model")
     kind = str(read_json(folder / "tokenizer_config.json").get("tokenizer_class")).lower()
@@ -32,10 +44,17 @@ def read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
         loaded = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         _restore_cuts(loaded, folder / "tokenizer.json")
     except Exception as error:  # `tokenizers` raises the bare type
-        raise PackweightError(
-            f"cannot read the tokenizer of {folder} ({error}); copy its files from the original model"
-        ) from error
+        marked = ", ".join(sorted(file.name for file in folder.glob("*.json") if _has_byte_order_mark(file)))
+        way_out = f"save {marked} as UTF-8 without a BOM" if marked else "copy its files from the original model"
+        raise PackweightError(f"cannot read the tokenizer of {folder} ({error}); {way_out}") from error
     return loaded
+
+
+def _has_byte_order_mark(file: Path) -> bool:
+    if not file.is_file() or not os.access(file, os.R_OK):
+        return False
+    with file.open("rb") as stream:
+        return stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def _restore_cuts(tokenizer: Any, file: Path) -> None:

@@ -34,7 +34,7 @@ class Step:
     def __call__(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What the stock method would return, or None, with nothing changed, for a call that is its to serve."""
         arguments = dict(zip(self._positional, args, strict=False), **kwargs)
-        given = self._defaults | {name: value for name, value in arguments.items() if value is not None}
+        given: dict[str, Any] = self._defaults | {name: value for name, value in arguments.items() if value is not None}
         caches = [given.pop(name) for name in _CACHE_NAMES if name in given]
         ids, embeddings, mask, positions = inputs = [given.pop(name, None) for name in _INPUTS]
         wants_more = any(given.pop(flag) for flag in _OUTPUT_FLAGS) or not given.pop("return_dict")

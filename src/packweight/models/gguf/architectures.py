@@ -311,6 +311,10 @@ def register_architecture(
     K, "qwen3" where it does not. `tensors` adds module names, as in `{"model.layers.{}.mlp.fc1": "blk.{}.ffn_up"}`,
     and `keys` adds config attributes, as in `{"norm_eps": "attention.layer_norm_epsilon"}`. None removes a line.
     """
+    if not isinstance(name, str) or not isinstance(model_type, str):
+        raise PackweightError(f"an architecture's name and model_type are strings, not {name!r} and {model_type!r}")
+    if not all(isinstance(table, Mapping) for table in (tensors or {}, keys or {})):
+        raise PackweightError("tensors= and keys= are dicts from the model's names to the file's")
     base = next((entry for entry in ARCHITECTURES if entry.name == like), None)
     if base is None:
         raise PackweightError(f"like={like!r} is not a listed architecture; they are: {architecture_names()}")

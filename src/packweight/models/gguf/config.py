@@ -10,13 +10,11 @@ import transformers
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
 from packweight.models.assemble import build_skeleton
+from packweight.models.configs import safe_settings
 from packweight.models.gguf.architectures import ARCHITECTURES, QWEN3, architecture_names
 from packweight.models.gguf.entry import Architecture, Facts, Values, layer_number
 from packweight.models.gguf.matrices import EMBEDDING, HEAD
 from packweight.models.gguf.vocabulary import token_id
-
-# Through these, a config could have transformers fetch code or quantize the model in its own way.
-_UNTRUSTED_KEYS = ("auto_map", "quantization_config", "attn_implementation", "experts_implementation")
 
 
 def read_config(checkpoint: Checkpoint, given: Any = None) -> tuple[Any, Architecture | None]:
@@ -80,17 +78,13 @@ def _check_layers(facts: Facts, layers: int) -> int:
 
 def _embedded_config(checkpoint: Checkpoint) -> Any:
     text = checkpoint.metadata.get("config")
-    values = json.loads(text, object_hook=_trusted_part) if isinstance(text, str) else None
+    values = safe_settings(json.loads(text), len(checkpoint.tensors)) if isinstance(text, str) else None
     if not isinstance(values, dict) or "model_type" not in values:
         return None
     for attribute in ("num_hidden_layers", "num_layers", "n_layer"):
         if values.get(attribute):
             _check_layers(Facts(checkpoint), values[attribute])
     return transformers.AutoConfig.for_model(**values)
-
-
-def _trusted_part(values: Values) -> Values:
-    return {key: value for key, value in values.items() if not key.startswith("_") and key not in _UNTRUSTED_KEYS}
 
 
 def _unlisted_entry(facts: Facts, config: Any) -> Architecture:

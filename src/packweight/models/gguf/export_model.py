@@ -1,6 +1,7 @@
 """A transformers model in the terms of a GGUF file: llama.cpp's keys, names and storage of small tensors."""
 
 import copy
+import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -81,11 +82,14 @@ def save_model(model: Any, path: str | os.PathLike[str], tokenizer: Any) -> None
     source = _reopen(model) if loaded else None
     try:
         export = export_model(config, state.items())
-        keys, tensors = export.keys, export.tensors
-        if source:
-            keys, tensors = loaded | _changed_keys(export, source), _with_original_precision(export, state, source)
-        elif loaded:
-            keys = loaded
+        keys, tensors = export.keys, _with_original_precision(export, state, source) if source else export.tensors
+        if loaded:
+            architecture, original = getattr(model, "_gguf_origin", (None, config))
+            if source:  # its config also shows what `config=` changed
+                architecture, original = source.checkpoint.metadata.get("general.architecture"), source.config
+            keys = loaded | _changed_keys(export, architecture, original)
+            if "config" in loaded and _settings(config) != _settings(original):
+                keys["config"] = config.to_json_string()
         if tokenizer is not None or not loaded:
             keys = {key: value for key, value in keys.items() if not key.startswith("tokenizer.")}
             keys |= tokenizer_keys(config, model.name_or_path, tokenizer)
@@ -120,13 +124,22 @@ def _reopen(model: Any) -> StoredModel | None:
     return source if keys_to_save() == model.gguf_keys else None
 
 
-def _changed_keys(export: Export, source: StoredModel) -> Values:
-    """The keys of the settings that were changed after loading."""
-    original = export_metadata(source.config)[0] if export.converted else export.keys
-    changed = {key: value for key, value in export.keys.items() if value != original.get(key) and key != "general.type"}
+def _changed_keys(export: Export, architecture: Any, original: Any) -> Values:
+    """The keys of the settings that differ from those of the `original` config."""
+    before = export_metadata(original)[0] if export.converted else export.keys
+    changed = {key: value for key, value in export.keys.items() if value != before.get(key) and key != "general.type"}
     # Several architectures are read as one model type, and the file keeps its own.
-    ours, theirs = (f"{keys.get('general.architecture')}." for keys in (export.keys, source.checkpoint.metadata))
-    return {key.replace(ours, theirs, 1): value for key, value in changed.items()}
+    ours = export.keys["general.architecture"]
+    return {key.replace(f"{ours}.", f"{architecture}.", 1): value for key, value in changed.items()}
+
+
+def _settings(config: Any) -> Values:
+    """Less those that loading itself sets."""
+
+    def own(values: Values) -> Values:
+        return {key: value for key, value in values.items() if key not in ("architectures", "dtype")}
+
+    return json.loads(config.to_json_string(), object_hook=own)
 
 
 def _with_original_precision(

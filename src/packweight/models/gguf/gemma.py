@@ -5,17 +5,13 @@ from typing import Any
 import torch
 
 from packweight.errors import PackweightError
+from packweight.models.configs import layer_config
 from packweight.models.gguf.entry import Facts, Rule, Values
 from packweight.models.gguf.rope import DIVISORS, read_divisors
 from packweight.models.gguf.rules import FULL, expert_width, rows_of
 
 # The divisor that stops a pair from rotating.
 _STILL = 1e30
-
-
-def layer_config(config: Any, layer: int) -> Any:
-    """The config as one layer sees it."""
-    return config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
 
 
 def _of_layer(value: Any, layer: int) -> Any:

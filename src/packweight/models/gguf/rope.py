@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from packweight.errors import PackweightError
+from packweight.models.configs import head_size
 from packweight.models.gguf.entry import Facts, Rule, Values
 
 DIVISORS = "rope_freqs.weight"
@@ -26,10 +27,6 @@ _SCALING_KEYS = {
         "truncate": "rope.scaling.yarn_truncate",
     },
 }
-
-
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def _read(facts: Facts, values: Values) -> Values:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from packweight.errors import PackweightError
+from packweight.models.configs import head_size
 from packweight.models.gguf.entry import Facts, Rule, Values
-from packweight.models.gguf.rope import head_size
 
 _SLIDING, FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _USUAL_MROPE_SECTIONS = (11, 11, 10)

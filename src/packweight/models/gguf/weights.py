@@ -8,11 +8,11 @@ from torch import Tensor
 
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
+from packweight.models.configs import head_size, layer_config
 from packweight.models.gguf.config import entry_for
 from packweight.models.gguf.entry import Architecture, layer_number
-from packweight.models.gguf.gemma import layer_config
 from packweight.models.gguf.matrices import EMBEDDING, HEAD
-from packweight.models.gguf.rope import ROPE_TENSORS, head_size
+from packweight.models.gguf.rope import ROPE_TENSORS
 from packweight.models.gguf.transforms import VALUE_HEAD_COLUMNS
 from packweight.models.parameters import pack_floats
 from packweight.tensor import PackedTensor

@@ -54,7 +54,7 @@ class Study:
 
     def measure(self, sensitivities: bool) -> None:
         store = self.store
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():  # on every device
             fitted, held_out = split_windows(store.remember("windows", self._windows))
             if "moments" not in store:
                 gather_moments(self._model(), find_weights(self._model()), fitted, store, self._report)

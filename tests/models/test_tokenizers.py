@@ -197,3 +197,13 @@ def test_a_folders_tokenizer_keeps_the_cuts_that_its_file_states(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     ours = pw.load_tokenizer(tmp_path)
     assert [ours(text).input_ids for text in TEXTS] == [source.encode(text).ids for text in TEXTS] != plain
+
+
+def test_byte_order_marks_in_a_folder(tmp_path):
+    trained_like(transformers.GPT2Tokenizer).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}", encoding="utf-8-sig")
+    assert pw.load_tokenizer(tmp_path).apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "a"
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}', encoding="utf-8-sig")
+    with pytest.raises(pw.PackweightError, match=r"save tokenizer_config\.json as UTF-8 without a BOM"):
+        pw.load_tokenizer(tmp_path)
