@@ -1,8 +1,11 @@
-"""Writes GGUF files for tests with the `gguf` package, which shares no code with ours."""
+"""Writes and reads GGUF files for tests with the `gguf` package, which shares no code with ours."""
 
 import gguf
 import numpy as np
+import torch
 from support import DATA
+
+import packweight as pw
 
 FILES = DATA / "gguf" / "files"
 MODELS = DATA / "gguf" / "models"
@@ -39,3 +42,23 @@ def dense(tensor):
 
 def quantized(values, kind):
     return gguf.quantize(values, gguf.GGMLQuantizationType[kind]), kind
+
+
+def write_q8_0(path, state):
+    """Writes `state` in Q8_0 wherever rows allow, and returns the values that the file holds."""
+    keys = {f"comfy.gguf.orig_shape.{name}": list(tensor.shape) for name, tensor in state.items() if tensor.dim() > 2}
+    rows = {name: (tensor.flatten(1) if tensor.dim() > 2 else tensor).numpy() for name, tensor in state.items()}
+    tensors = {name: values if values.shape[-1] % 32 else quantized(values, "Q8_0") for name, values in rows.items()}
+    write_gguf(path, keys, tensors)
+    return {name: torch.tensor(dense(tensor)).reshape(state[name].shape) for name, tensor in tensors.items()}
+
+
+def as_dense(tensor):
+    return tensor.dequantize(torch.float32) if isinstance(tensor, pw.PackedTensor) else tensor.float()
+
+
+def contents(path):
+    """What the gguf package finds: every key with its types, and every tensor's type and bytes."""
+    reader = gguf.GGUFReader(path)
+    keys = {name: (field.types, field.contents()) for name, field in reader.fields.items() if name[:5] != "GGUF."}
+    return keys, {tensor.name: (tensor.tensor_type, tensor.data.tobytes()) for tensor in reader.tensors}

@@ -2,7 +2,6 @@
 
 import math
 
-import gguf
 import torch
 
 from packweight.formats.decode import decode
@@ -33,24 +32,3 @@ def _decode(part):
 def assert_holds(weight, dense):
     assert isinstance(weight, PackedTensor)
     torch.testing.assert_close(weight.dequantize(torch.float32), dense, rtol=1e-5, atol=1e-5)
-
-
-def write_gguf(path, state):
-    """Writes `state` with the gguf package, in Q8_0 wherever rows allow, and returns the values that the file holds."""
-    writer, q8_0, stored = gguf.GGUFWriter(path, "test"), gguf.GGMLQuantizationType.Q8_0, {}
-    for name, tensor in state.items():
-        values = (tensor.flatten(1) if tensor.dim() > 2 else tensor).contiguous().numpy()
-        if values.shape != tensor.shape:
-            writer.add_array(f"comfy.gguf.orig_shape.{name}", list(tensor.shape))
-        if values.shape[-1] % 32:
-            writer.add_tensor(name, values)
-        else:
-            blocks = gguf.quantize(values, q8_0)
-            writer.add_tensor(name, blocks, raw_dtype=q8_0)
-            values = gguf.dequantize(blocks, q8_0)
-        stored[name] = torch.tensor(values).view(tensor.shape)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return stored

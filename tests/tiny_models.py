@@ -3,7 +3,8 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import packweight as pw
 
@@ -31,6 +32,14 @@ def tiny_model(model_type, **changes):
         if parameter.dim() > 1 or name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)
     return model
+
+
+def character_tokenizer(**options):
+    """A token for each printable ASCII character, which fills the vocabulary of a tiny model."""
+    vocabulary = {token: index for index, token in enumerate(["<unk>", *map(chr, range(32, 127))])}
+    characters = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    characters.pre_tokenizer, characters.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=characters, **options)
 
 
 def dense_twin(model):

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 import torch
-from gguf_contents import as_dense, contents
+from gguf_files import as_dense, contents
 from safetensors.torch import load_file
 from support import DATA
 

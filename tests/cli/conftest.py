@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from tiny_models import character_tokenizer
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from packweight.cli import main
 
@@ -42,10 +42,7 @@ def refusal(run):
 
 def _save_tiny_model(folder, seed):
     """A dense Llama whose tokens are the printable ASCII characters, so any reply encodes back to its own tokens."""
-    vocabulary = {token: index for index, token in enumerate(["<unk>", *map(chr, range(32, 127))])}
-    characters = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
-    characters.pre_tokenizer, characters.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters, chat_template=TEMPLATE)
+    tokenizer = character_tokenizer(chat_template=TEMPLATE)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = LlamaConfig(
         vocab_size=96,

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import relative_error
+from support import DATA, relative_error
 
 import packweight as pw
 
@@ -46,3 +46,15 @@ def test_a_loaded_model_finds_its_own_tokenizer(tiny, tmp_path):
 def test_refusals(refusal, tiny, tmp_path, flags, message):
     assert message in refusal("quantize", tiny.path, tmp_path / "x.gguf", *flags)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore:.*already quantized")
+def test_it_prints_a_table_and_needs_force_to_overwrite(run, refusal, tmp_path):
+    (output := tmp_path / "x.gguf").write_bytes(b"old")
+    arguments = ["quantize", DATA / "gguf/models/qwen3.gguf", output, "--format", "Q4_0"]
+    assert "--force" in refusal(*arguments)
+    assert output.read_bytes() == b"old"
+    result = run(*arguments, "--force")
+    assert result.status == 0
+    assert "q4_0" in result.out
+    assert "4.50 bits per weight" in result.out

@@ -1,4 +1,4 @@
-"""Starting processes is the cost, so one launch runs every check of ranks.py."""
+"""Starting processes is the cost, so one launch runs every check that ranks.py gathers."""
 
 import json
 import os
@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from devices.ranks import CHECKS, contents
+from devices.ranks import CHECKS
+from folders import file_bytes
 from safetensors.torch import save_file
 
 from packweight.quantizer.convert import quantize_checkpoint
@@ -44,4 +45,4 @@ def test_the_command_line_under_torchrun(tmp_path):
     run = torchrun("-m", "packweight", "quantize", source, tmp_path / "shared", "--format", "nf4")
     assert run.returncode == 0, run.stderr[-8000:]
     assert run.stderr.count("wrote ") == 1
-    assert contents(tmp_path / "shared") == contents(quantize_checkpoint(source, tmp_path / "alone", "nf4"))
+    assert file_bytes(tmp_path / "shared") == file_bytes(quantize_checkpoint(source, tmp_path / "alone", "nf4"))

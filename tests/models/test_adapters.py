@@ -16,9 +16,12 @@ from packweight.formats.synthetic import random_matrix
 from packweight.models.adapters import support_adapters
 from packweight.tensor.low_rank import LowRankSum
 
-pytestmark = pytest.mark.filterwarnings(
-    "error:.*dense copy", "ignore:.*(save_embedding_layers|tie_word_embeddings|fan_in_fan_out|pin_memory|tied)"
-)
+pytestmark = [
+    pytest.mark.usefixtures("exact"),
+    pytest.mark.filterwarnings(
+        "error:.*dense copy", "ignore:.*(save_embedding_layers|tie_word_embeddings|fan_in_fan_out|pin_memory|tied)"
+    ),
+]
 
 FAMILIES = {"q4_0": {}, "nf4": {}, "int4": {}, "higgs4": {}, "exl2": {"bits": 4.5}}
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -28,12 +31,6 @@ TARGETS = {
     "qwen3_moe": {"target_modules": ["v_proj"], "target_parameters": STACKS},
     "gpt_oss": {"target_modules": ["v_proj"], "target_parameters": STACKS},
 }
-
-
-@pytest.fixture(autouse=True)
-def exact():
-    with pw.precision("exact"):
-        yield
 
 
 def lora(model_type, **changes):

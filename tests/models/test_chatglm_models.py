@@ -6,6 +6,7 @@ import shutil
 import pytest
 import sentencepiece
 import torch
+from folders import edit_json
 from support import DATA, relative_error
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch import nn
@@ -24,10 +25,6 @@ GLM4_PATTERN = (
 @pytest.fixture
 def folder(tmp_path):
     return shutil.copytree(DATA / "chatglm/models/chatglm3_int8", tmp_path / "model", copy_function=shutil.copyfile)
-
-
-def edit(file, **changes):
-    file.write_text(json.dumps((json.loads(file.read_text()) if file.exists() else {}) | changes))
 
 
 @pytest.fixture
@@ -82,7 +79,7 @@ def test_chatglm3_tokenizes_as_sentencepiece_does(folder, pieces):
 
 
 def test_chatglm2_chats_in_rounds(folder, pieces):
-    edit(folder / "tokenizer_config.json", name_or_path="THUDM/chatglm2-6b")
+    edit_json(folder / "tokenizer_config.json", name_or_path="THUDM/chatglm2-6b")
     tokenizer, size = pw.load_tokenizer(folder), len(pieces)
     prompt = "[Round 1]\n\n问:Hi\n\n答:Yes\n\n[Round 2]\n\n问:你好\n\n答:".replace(":", "\uff1a")
     assert chat_ids(tokenizer) == [size + 1, size + 3, *pieces.encode(prompt)]
@@ -103,7 +100,7 @@ def test_glm4_tokenizes_as_tiktoken_does(folder, table):
 @pytest.mark.parametrize("layout", ["chatglm", "glm"])
 def test_a_tokenizer_survives_saving(folder, kind, layout, request, tmp_path):
     request.getfixturevalue("table" if kind == "glm-4" else "pieces")
-    edit(folder / "config.json", _name_or_path=kind)
+    edit_json(folder / "config.json", _name_or_path=kind)
     model, tokenizer = pw.from_pretrained(folder), pw.load_tokenizer(folder)
     if layout == "glm":
         pw.dequantize_model(model)
@@ -129,7 +126,7 @@ def test_a_damaged_tokenizer_is_refused(folder):
     ],
 )
 def test_rope_ratio_keeps_its_meaning(folder, changes, rope):
-    edit(folder / "config.json", **changes)
+    edit_json(folder / "config.json", **changes)
     pw.save(pw.from_pretrained(folder), folder)
     assert pw.from_pretrained(folder).config.rope_parameters == rope | {"partial_rotary_factor": 0.5}
 
@@ -138,7 +135,7 @@ def test_rope_ratio_keeps_its_meaning(folder, changes, rope):
     "change", [{"rmsnorm": False}, {"pre_seq_len": 8}, {"add_bias_linear": True}, {"kv_channels": 0}]
 )
 def test_what_glm_cannot_express_is_refused(folder, change):
-    edit(folder / "config.json", **change)
+    edit_json(folder / "config.json", **change)
     with pytest.raises(pw.PackweightError, match=next(iter(change))):
         pw.from_pretrained(folder)
 
@@ -151,7 +148,7 @@ def test_first_generation_weights_open_without_a_model(tmp_path):
     state = module().half().state_dict()
     state |= {name: pw.quantize(weight, "int4") for name, weight in state.items() if weight.dim() == 2}
     state["lm_head.weight"] = table = state["transformer.word_embeddings.weight"]
-    edit(tmp_path / "config.json", model_type="chatglm", position_encoding_2d=True, inner_hidden_size=256)
+    edit_json(tmp_path / "config.json", model_type="chatglm", position_encoding_2d=True, inner_hidden_size=256)
     pw.save(state, tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["quantization_embeddings"]
     target, ids = module(), torch.tensor([3, 39])

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from gguf_files import write_q8_0
 from support import relative_error
-from tensor_support import write_gguf
 from tiny_diffusion import flux_transformer, pipeline_of, run, wan_transformer
 
 import packweight as pw
@@ -78,8 +78,8 @@ def family(request, tmp_path_factory):
     torch.manual_seed(0)
     dense = build().eval()
     dense.save_config(folder)
-    write_gguf(folder / "original.gguf", under_original_names(dense.state_dict(), renames))
-    dense.load_state_dict(write_gguf(folder / "diffusers.gguf", dense.state_dict()))
+    write_q8_0(folder / "original.gguf", under_original_names(dense.state_dict(), renames))
+    dense.load_state_dict(write_q8_0(folder / "diffusers.gguf", dense.state_dict()))
 
     def load(name="diffusers", **options):
         with torch.device("meta"):

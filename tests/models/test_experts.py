@@ -15,12 +15,6 @@ from packweight.models.experts import use_packed_experts
 pytestmark = [pytest.mark.filterwarnings("error:.*dense copy"), pytest.mark.usefixtures("exact")]
 
 
-@pytest.fixture
-def exact():
-    with pw.precision("exact"):
-        yield
-
-
 @pytest.mark.parametrize("model_type", MIXTURES)
 def test_packed_experts_match_the_stock_model(model_type):
     model = pw.quantize_model(tiny_model(model_type), "q8_0")

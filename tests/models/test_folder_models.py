@@ -1,9 +1,9 @@
-import json
 import shutil
 
 import pytest
 import torch
 import transformers
+from folders import edit_json, stored_tensors
 from safetensors.torch import load_file, save_file
 from support import DATA, relative_error
 
@@ -59,14 +59,6 @@ def formats(model):
     return {name: format for name, format in packed.items() if format not in ("f16", "bf16")}
 
 
-def stored(folder):
-    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
-
-
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-
 @pytest.mark.parametrize("folder", GOLDEN, ids=lambda folder: folder.name)
 def test_golden_models_match_and_survive_saving(folder, tmp_path):
     golden = load_file(f"{folder}.expected.safetensors")
@@ -81,8 +73,8 @@ def test_golden_models_match_and_survive_saving(folder, tmp_path):
 @pytest.mark.parametrize("folder", [LLAMA, *sorted(DATA.glob("chatglm/models/*/"))], ids=lambda folder: folder.name)
 def test_saving_a_model_restores_its_tensors(folder, tmp_path):
     pw.save(pw.from_pretrained(folder, dtype=torch.bfloat16 if folder == LLAMA else None), tmp_path)
-    original = stored(folder) or torch.load(folder / "pytorch_model.bin", weights_only=True)
-    again = stored(tmp_path)
+    original = stored_tensors(folder) or torch.load(folder / "pytorch_model.bin", weights_only=True)
+    again = stored_tensors(tmp_path)
     assert again.keys() == original.keys()
     for tensors in (again, original):
         tensors.pop("transformer.rotary_pos_emb.inv_freq", None)
@@ -97,7 +89,7 @@ def test_dense_folders_pass_to_and_from_stock_transformers(kind, tmp_path):
     ours = pw.from_pretrained(tmp_path / "theirs")
     assert relative_error(logits(ours), logits(model)) < 1e-5
     pw.save(ours, tmp_path / "ours")
-    torch.testing.assert_close(stored(tmp_path / "ours"), stored(tmp_path / "theirs"), rtol=0, atol=0)
+    torch.testing.assert_close(stored_tensors(tmp_path / "ours"), stored_tensors(tmp_path / "theirs"), rtol=0, atol=0)
     again = type(model).from_pretrained(tmp_path / "ours")
     assert relative_error(logits(again), logits(model)) < 1e-5
     assert again.generation_config.max_new_tokens == 7
@@ -143,7 +135,7 @@ def test_layers_get_their_ecosystems_names(kind, format, key, tmp_path):
     model = tiny(kind)
     pw.quantize_model(model, format, **({"bits": 4.5} if format == "exl2" else {}))
     pw.save(model, tmp_path)
-    assert key in stored(tmp_path)
+    assert key in stored_tensors(tmp_path)
 
 
 def test_higgs_inputs_lose_their_padding(tmp_path):
@@ -177,7 +169,7 @@ def test_every_layout_of_bitsandbytes_experts_loads_packed(layout, width, tmp_pa
     stacks = {"gate_proj": gate_up[:, :width], "up_proj": gate_up[:, width:], "down_proj": down}
     if layout == "fused":
         weights = {f"{mlp}.{name}.weight": stack for name, stack in stacks.items()}
-        edit_config(tmp_path, architectures=["Qwen3MoeFusedForCausalLM"])
+        edit_json(tmp_path / "config.json", architectures=["Qwen3MoeFusedForCausalLM"])
     if layout == "single":
         weights = {f"{mlp}.experts.{e}.{name}.weight": stack[e] for name, stack in stacks.items() for e in range(3)}
     for name, weight in (weights | {f"{mlp}.gate.weight": state[f"{mlp}.gate.weight"]}).items():
@@ -191,7 +183,7 @@ def test_every_layout_of_bitsandbytes_experts_loads_packed(layout, width, tmp_pa
     pw.save(ours, tmp_path / "again")
     assert relative_error(logits(pw.from_pretrained(tmp_path / "again")), logits(model)) < 1e-5
     if layout == "single" and width == 96:
-        torch.testing.assert_close(stored(tmp_path / "again"), state, rtol=0, atol=0)
+        torch.testing.assert_close(stored_tensors(tmp_path / "again"), state, rtol=0, atol=0)
 
 
 @pytest.mark.usefixtures("uncompiled")
@@ -234,20 +226,20 @@ def test_a_base_models_names_and_stored_ties_are_accepted(tmp_path):
 )
 def test_a_config_that_does_not_fit_is_refused(change, message, tmp_path):
     shutil.copytree(LLAMA, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    edit_config(tmp_path, **change)
+    edit_json(tmp_path / "config.json", **change)
     with pytest.raises(pw.PackweightError, match=message):
         pw.from_pretrained(tmp_path)
 
 
 def test_a_config_cannot_choose_code_to_run(tmp_path):
     shutil.copytree(LLAMA, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    edit_config(tmp_path, attn_implementation="not a kernel", auto_map={"AutoConfig": "absent.Config"})
+    edit_json(tmp_path / "config.json", attn_implementation="not a kernel", auto_map={"AutoConfig": "absent.Config"})
     assert pw.from_pretrained(tmp_path).config._attn_implementation == "sdpa"
 
 
 def test_a_missing_expert_is_named(tmp_path):
     tiny("mixtral").save_pretrained(tmp_path)
-    tensors = {key: tensor.clone() for key, tensor in stored(tmp_path).items() if ".1.w3." not in key}
+    tensors = {key: tensor.clone() for key, tensor in stored_tensors(tmp_path).items() if ".1.w3." not in key}
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(pw.PackweightError, match=r"experts\.1\.w3"):
         pw.from_pretrained(tmp_path)

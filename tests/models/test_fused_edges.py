@@ -12,16 +12,13 @@ from transformers import DynamicCache
 import packweight as pw
 from packweight.formats.synthetic import random_matrix
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.usefixtures("no_gradients"),
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning"),
+]
 
 # With f32 weights only the float16 cache separates the two paths.
 TOLERANCE = 2e-3
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
 
 
 def used_model(family="llama", format="f32", **changes):

@@ -18,7 +18,10 @@ import packweight as pw
 from packweight.kernels import cpu, decoder_stack
 from packweight.models.fused.families import FAMILIES
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.usefixtures("no_gradients"),
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning"),
+]
 
 # With f32 weights neither path rounds activations, so only the float16 cache separates them.
 CACHE_TOLERANCE = 2e-3
@@ -49,12 +52,6 @@ def packed_model(family="llama", format="f32", **changes):
         if parameter.dim() == 1 and not name.endswith("bias"):
             parameter.data += torch.randn_like(parameter) / 4
     return pw.quantize_model(model, format)
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from gguf_contents import contents
+from gguf_files import contents
 from support import DATA, relative_error
 from tiny_models import logits, tiny_model
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers

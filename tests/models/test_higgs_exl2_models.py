@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from folders import stored_tensors
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from support import DATA, relative_error
@@ -12,19 +13,11 @@ from transformers.integrations.higgs import HiggsLinear
 import packweight as pw
 from packweight.formats.higgs.encode import encode
 
+pytestmark = pytest.mark.usefixtures("exact")
+
 GOLDEN = sorted(folder.parent for format in ("higgs", "exl2") for folder in DATA.glob(f"{format}/models/*/config.json"))
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 each_golden = pytest.mark.parametrize("folder", GOLDEN, ids=lambda folder: folder.name)
-
-
-@pytest.fixture(autouse=True)
-def exact():
-    with pw.precision("exact"):
-        yield
-
-
-def stored(folder):
-    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
 
 
 def settings(folder):
@@ -45,7 +38,7 @@ def test_golden_logits(folder, narrow):
 @each_golden
 def test_loading_and_saving_gives_back_the_bytes(folder, tmp_path):
     pw.save(pw.from_pretrained(folder), tmp_path)
-    before, after = stored(folder), stored(tmp_path)
+    before, after = stored_tensors(folder), stored_tensors(tmp_path)
     assert before.keys() == after.keys()
     for key, tensor in before.items():
         original = tensor[0] if key.endswith(("q_norm.weight", "k_norm.weight")) else tensor
@@ -75,7 +68,7 @@ def higgs_weights(model):
 
 def test_transformers_builds_the_layers_that_were_saved(tmp_path):
     pw.save(pw.quantize_model(tiny_model("llama", hidden_size=128, intermediate_size=384), "higgs4"), tmp_path)
-    config, tensors = AutoConfig.from_pretrained(tmp_path), stored(tmp_path)
+    config, tensors = AutoConfig.from_pretrained(tmp_path), stored_tensors(tmp_path)
     quantization = HiggsConfig.from_dict(config.quantization_config)
     assert (config.dtype, quantization.modules_to_not_convert) == (torch.float16, ["lm_head"])
     assert len(quantization.tune_metadata) == 7

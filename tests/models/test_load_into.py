@@ -1,22 +1,16 @@
 import copy
-import wave
 
 import pytest
 import torch
+from gguf_files import write_q8_0
 from safetensors.torch import load_file
 from support import DATA, relative_error
-from tensor_support import assert_holds, write_gguf
+from tensor_support import assert_holds
 from torch import nn
 
 import packweight as pw
 
-pytestmark = pytest.mark.filterwarnings("error:.*dense copy")
-
-
-@pytest.fixture(autouse=True)
-def exact():
-    with pw.precision("exact"):
-        yield
+pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.filterwarnings("error:.*dense copy")]
 
 
 def packed_names(module):
@@ -44,7 +38,7 @@ def test_any_module_loads_packed(tmp_path, device, prefix):
     dense = Small()
     state = {name: tensor for name, tensor in dense.state_dict().items() if name != "head.weight"}
     extra = {"first_stage_model.weight": torch.ones(2)} if prefix else {}
-    stored = write_gguf(tmp_path / "m.gguf", {prefix + name: tensor for name, tensor in state.items()} | extra)
+    stored = write_q8_0(tmp_path / "m.gguf", {prefix + name: tensor for name, tensor in state.items()} | extra)
     dense.load_state_dict({name: stored[prefix + name] for name in state}, strict=False)
     with torch.device(device):
         module = Small()
@@ -126,7 +120,7 @@ def test_conv1d_of_transformers_in_either_orientation(tmp_path, stored_turned):
     def turn(state):
         return {name: x.t() if stored_turned and ".c_" in name else x for name, x in state.items()}
 
-    dense.load_state_dict(turn(write_gguf(tmp_path / "m.gguf", turn(dense.state_dict()))))
+    dense.load_state_dict(turn(write_q8_0(tmp_path / "m.gguf", turn(dense.state_dict()))))
     with torch.device("meta"):
         model = GPT2LMHeadModel(config).eval()
     pw.load_into(model, tmp_path / "m.gguf")
@@ -167,7 +161,7 @@ def test_a_misfit_lists_everything_and_changes_nothing(tmp_path):
     before = dict(module.named_parameters())
     state = Small().state_dict() | {"stray": torch.ones(1), "norm.bias": torch.ones(3)}
     del state["gain"]
-    write_gguf(tmp_path / "m.gguf", state)
+    write_q8_0(tmp_path / "m.gguf", state)
     with pytest.raises(pw.PackweightError) as error:
         pw.load_into(module, tmp_path / "m.gguf")
     for text in ("m.gguf", "Missing (1): gain", "Unexpected (1): stray", "norm.bias is [3] but should be [64]"):
@@ -187,40 +181,3 @@ def test_an_empty_buffer_that_nothing_can_fill_is_an_error():
 def test_bad_arguments(arguments):
     with pytest.raises(pw.PackweightError):
         pw.load_into(*arguments)
-
-
-def transcribe(model, repository):
-    """The recording is synthetic: `flite -voice slt -t "The house is big."`."""
-    from transformers import AutoProcessor
-
-    with wave.open(str(DATA / "speech.wav")) as file:
-        audio = torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.int16) / 2**15
-    processor = AutoProcessor.from_pretrained(repository)
-    features = processor(audio.numpy(), sampling_rate=16000, return_tensors="pt").input_features
-    return processor.batch_decode(model.generate(features, language="en", max_new_tokens=8), skip_special_tokens=True)
-
-
-def answer(model, repository):
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(repository)
-    prompts = ["Translate to German: The house is big.", "What is the opposite of hot?"]
-    ids = model.generate(**tokenizer(prompts, return_tensors="pt", padding=True), max_new_tokens=8)
-    return tokenizer.batch_decode(ids, skip_special_tokens=True)
-
-
-@pytest.mark.hub
-@pytest.mark.parametrize(
-    ("architecture", "repository", "run"),
-    [("Whisper", "openai/whisper-tiny", transcribe), ("T5", "google/flan-t5-small", answer)],
-)
-def test_real_models_keep_their_text_at_q8_0(architecture, repository, run):
-    import transformers
-
-    model = getattr(transformers, f"{architecture}ForConditionalGeneration").from_pretrained(repository)
-    expected = run(model, repository)
-    pw.quantize_model(model, "q8_0")
-    assert len(packed_names(model)) > 50
-    assert "big" in expected[0] or "Haus" in expected[0]
-    with pw.precision("fast"):
-        assert run(model, repository) == expected

@@ -12,25 +12,22 @@ import torch
 from peft import LoraConfig, get_peft_model
 from support import relative_error
 from tiny_diffusion import flux_transformer, pipeline_of, run
-from tiny_models import IDS, packed_formats, tiny_model
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import CompileConfig, PreTrainedTokenizerFast
+from tiny_models import IDS, character_tokenizer, packed_formats, tiny_model
+from transformers import CompileConfig
 
 import packweight as pw
 from packweight.cli import main
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*dense copy", "ignore:.*gets no tokenizer")]
+pytestmark = [
+    pytest.mark.usefixtures("exact"),
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("error:.*dense copy", "ignore:.*gets no tokenizer"),
+]
 
 DEVICE = "cuda"
 TOLERANCE = 1e-4
 FILES = ["llama.gguf", "qwen3_moe.gguf", "llama", "qwen3_moe"]
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
-
-
-@pytest.fixture(autouse=True)
-def exact():
-    with pw.precision("exact"):
-        yield
 
 
 def dense_model(name):
@@ -255,10 +252,7 @@ def test_offloading_a_diffusers_model(flux, way):
 
 
 def test_the_command_line(tmp_path, capsys):
-    vocabulary = {token: index for index, token in enumerate(["<unk>", *map(chr, range(32, 127))])}
-    characters = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
-    characters.pre_tokenizer, characters.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters)
+    tokenizer = character_tokenizer()
     pw.save(dense_model("llama"), tmp_path / "dense", tokenizer=tokenizer)
     pw.save(pw.quantize_model(dense_model("llama"), "nf4"), tmp_path / "packed", tokenizer=tokenizer)
     (tmp_path / "text.txt").write_text("The weights stay packed.")

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from folders import file_bytes
 from support import DATA, relative_error
 from tiny_models import packed_formats, tiny_model
 
@@ -34,10 +35,6 @@ def saved(folder, model_type="llama", **changes):
     model = tiny_model(model_type, **SHORT | changes)
     model.save_pretrained(folder / "source")
     return model
-
-
-def contents(path):
-    return {file.name: file.read_bytes() for file in path.iterdir()} if path.is_dir() else path.read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -143,7 +140,7 @@ def test_an_interrupted_run_resumes_and_writes_the_same_bytes(format, output, tm
         options = {"bits": 5.5, "calibration_tokens": 128, "report": report}
         return quantize_checkpoint(tmp_path / "source", tmp_path / output, format, **options)
 
-    expected = contents(run())
+    expected = file_bytes(run())
     (tmp_path / output).rename(tmp_path / "first")
     finished = set()
     for stage in ("making", "sampling", "measuring inputs", "measuring sensitivities", "choosing", "quantizing"):
@@ -153,7 +150,7 @@ def test_an_interrupted_run_resumes_and_writes_the_same_bytes(format, output, tm
         assert not finished & {"sampling text", "measuring inputs"} & set(dict(steps))
         finished |= set(dict(steps)) - {steps[-1][0]}
     monkeypatch.setattr("packweight.quantizer.budget._measured_losses", lambda *_: pytest.fail("measured again"))
-    assert contents(run()) == expected
+    assert file_bytes(run()) == expected
     assert {path.name for path in tmp_path.iterdir()} == {"source", "first", output}
 
 

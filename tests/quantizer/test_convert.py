@@ -1,12 +1,11 @@
 import pytest
 import torch
-from gguf_contents import as_dense
+from gguf_files import as_dense
 from safetensors.torch import load_file, save_file
 from support import DATA, relative_error
 from tiny_models import logits, tiny_model
 
 import packweight as pw
-from packweight.cli import main
 from packweight.quantizer.convert import quantize_checkpoint
 
 MODELS, IMATRIX = DATA / "gguf/models", DATA / "gguf/imatrix"
@@ -161,19 +160,3 @@ def test_refusals(format, options, message, tmp_path):
     with pytest.raises(pw.PackweightError, match=message):
         quantize_checkpoint(MODELS / "llama.gguf", tmp_path / "x.gguf", format, **options)
     assert not list(tmp_path.iterdir())
-
-
-def test_the_command_prints_a_table_and_needs_force_to_overwrite(tmp_path, capsys):
-    def run(*flags):
-        with pytest.raises(SystemExit) as stop:
-            main(["quantize", str(MODELS / "qwen3.gguf"), str(output), "--format", "Q4_0", *flags])
-        return stop.value.code, capsys.readouterr()
-
-    (output := tmp_path / "x.gguf").write_bytes(b"old")
-    code, printed = run()
-    assert (code, output.read_bytes()) == (1, b"old")
-    assert "--force" in printed.err
-    code, printed = run("--force")
-    assert code == 0
-    assert "q4_0" in printed.out
-    assert "4.50 bits per weight" in printed.out

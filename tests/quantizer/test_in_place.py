@@ -11,15 +11,9 @@ from torch import nn
 import packweight as pw
 from packweight.quantizer import in_place
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.filterwarnings("error::UserWarning")]
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-@pytest.fixture(autouse=True)
-def exact():
-    with pw.precision("exact"):
-        yield
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])

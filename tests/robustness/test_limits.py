@@ -10,6 +10,7 @@ import jinja2
 import numpy as np
 import pytest
 import torch
+from folders import edit_json
 from gguf_files import MODELS, read_gguf, write_gguf
 from safetensors.torch import save_file
 from support import DATA
@@ -83,12 +84,8 @@ def folder(tmp_path):
     return shutil.copytree(FOLDER, tmp_path / "model")
 
 
-def change_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-
 def test_json_limits(folder):
-    change_config(folder, deep=json.loads("[" * files.MAX_JSON_NESTING + "]" * files.MAX_JSON_NESTING))
+    edit_json(folder / "config.json", deep=json.loads("[" * files.MAX_JSON_NESTING + "]" * files.MAX_JSON_NESTING))
     with pytest.raises(pw.PackweightError, match="levels of nesting"):
         pw.read_metadata(folder)
     with (folder / "config.json").open("ab") as file:
@@ -113,7 +110,7 @@ def test_views_cannot_make_a_small_file_large(tmp_path):
 
 def test_a_config_cannot_ask_for_a_huge_buffer(folder):
     rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0, "partial_rotary_factor": 1e7}
-    change_config(folder, rope_parameters=rope)
+    edit_json(folder / "config.json", rope_parameters=rope)
     with pytest.raises(pw.PackweightError, match="inv_freq, and the limit"):
         pw.from_pretrained(folder)
 
@@ -160,7 +157,7 @@ def test_code_beside_the_weights_is_not_run(folder):
     (folder / "custom_generate").mkdir()
     for name in ("code.py", "custom_generate/generate.py"):
         (folder / name).write_text(f"open({str(mark)!r}, 'w')")
-    change_config(folder, auto_map={"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"})
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"})
     tokenizer = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["code.Custom", None]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
     pw.from_pretrained(folder).generate(torch.tensor([[1, 2]]), max_new_tokens=1)

@@ -59,7 +59,7 @@ class Loader:
         path = self._locate(source)
         import transformers.modeling_utils
 
-        from packweight.models.assemble import resolve_dtype
+        from packweight.models.placement import resolve_dtype
         from packweight.quantizer.loading import load_quantized
 
         transformers.logging.disable_progress_bar()

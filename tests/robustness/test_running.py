@@ -19,13 +19,9 @@ import packweight as pw
 from packweight.formats.synthetic import KINDS, random_matrix
 from packweight.models.fused import cache
 
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals or /proc")
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture
