@@ -2,7 +2,7 @@
 
     python examples/finetune.py HuggingFaceTB/SmolLM2-135M-Instruct README.md adapter --format nf4
 
-Needs `pip install "packweight[train]"`.
+Needs `pip install peft accelerate`.
 """
 
 import argparse
@@ -26,7 +26,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--learning-rate", type=float, default=5e-4)
     args = parser.parse_args(argv)
 
-    ids = pw.load_tokenizer(args.model)(args.text.read_text(encoding="utf-8")).input_ids
+    try:
+        text = args.text.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        parser.error(f"{args.text} is not UTF-8 text; save it in that encoding")
+    ids = pw.load_tokenizer(args.model)(text, verbose=False).input_ids
     pieces = [ids[start : start + args.length] for start in range(0, len(ids) - 1, args.length)]
     if not pieces:
         parser.error(f"{args.text} is too short to train on")

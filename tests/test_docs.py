@@ -1,31 +1,141 @@
-import re
-from pathlib import Path
+"""The manual is true: its examples run, its lists are complete, and its links lead somewhere."""
 
+import io
+import itertools
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+import huggingface_hub
 import pytest
+import torch
+import torch.distributed as dist
+import typer
+from stand_ins import write_stand_ins
 
 import packweight as pw
+from packweight import cli
+from packweight.benchmarks import child, machine
+from packweight.benchmarks import kernels as kernel_benchmarks
+from packweight.models.gguf.architectures import ARCHITECTURES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-INTERFACE = (ROOT / "docs/interface.md").read_text()
+ONLY_RANK = {
+    "RANK": "0",
+    "LOCAL_RANK": "0",
+    "WORLD_SIZE": "1",
+    "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+def examples():
+    """Each page's blocks of Python and shell, with those that need a GPU apart."""
+    for page, on_gpu in itertools.product(PAGES, (False, True)):
+        blocks = re.findall(r"^ *```(\w*)\n(.*?)^ *```$", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+        assert {language for language, _ in blocks} <= {"python", "sh", "cpp", "text"}, f"label each block of {page}"
+        chosen = [(kind, code) for kind, code in blocks if kind in ("python", "sh") and ("cuda" in code) == on_gpu]
+        if chosen:
+            yield pytest.param(chosen, id=page.stem + "-gpu" * on_gpu, marks=[pytest.mark.gpu] * on_gpu)
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    write_stand_ins(folder := tmp_path_factory.mktemp("stand_ins"))
+    return folder
+
+
+@pytest.fixture
+def workplace(stand_ins, tmp_path, monkeypatch):
+    """An offline folder of stand-ins, with small benchmarks. What an example changes in the process is put back."""
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    small = kernel_benchmarks.Sizes((32, 256), (32, 256), (8,), (4, 16, 256), active_experts=2, rotation_bytes=10_000)
+    monkeypatch.setattr(kernel_benchmarks, "Sizes", lambda: small)
+    monkeypatch.setattr(machine, "_UNCACHED_BYTES", 1 << 20)
+    monkeypatch.setattr(child, "has_llama_cpp", lambda: False)
+    architectures, threads = list(ARCHITECTURES), torch.get_num_threads()
+    yield
+    ARCHITECTURES[:] = architectures
+    torch.set_num_threads(threads)
+
+
+def run_command(line):
+    """In this process, since starting one costs more than any example."""
+    match words := shlex.split(line, comments=True):
+        case ["packweight", *arguments] | ["torchrun", "--nproc-per-node", _, "-m", "packweight", *arguments]:
+            with pytest.raises(SystemExit) as ended:
+                cli.main(arguments)
+            assert ended.value.code == 0, line
+        case ["python", script, *arguments] if script.startswith("examples/"):
+            runpy.run_path(str(ROOT / script))["main"](arguments)
+        case _:  # setting up and developing
+            assert "packweight" not in words, f"this test cannot run: {line}"
+
+
+@pytest.mark.parametrize("blocks", list(examples()))
+def test_the_examples_run(blocks, workplace):
+    names = {"pw": pw, "torch": torch}
+    for language, code in blocks:
+        with mock.patch.dict("os.environ", ONLY_RANK if "torchrun" in code else {}):
+            try:
+                if language == "python":
+                    exec(code, names)
+                else:
+                    for line in code.replace("\\\n", "").splitlines():
+                        run_command(line)
+            finally:
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+
+
+def table(page, heading):
+    """The rows, as lists of cells, of the table whose first column has this heading."""
+    lines = (ROOT / "docs" / page).read_text("utf-8").partition(f"\n| {heading} |")[2].partition("\n\n")[0]
+    return [line.strip("| ").split(" | ") for line in lines.splitlines()[2:]]
+
+
+def quoted(cell):
+    return re.findall(r"`([\w-]+)[(`]", cell)
 
 
 def test_the_public_names_are_the_documented_ones():
-    first_cells = re.findall(r"^\| (`.*?) \|", INTERFACE, re.MULTILINE)
-    assert {name for cell in first_cells for name in re.findall(r"`(\w+)[(`]", cell)} == set(pw.__all__)
+    assert {name for row in table("interface.md", "Name") for name in quoted(row[0])} == set(pw.__all__)
 
 
-def test_the_interface_examples_run(monkeypatch, capsys):
-    monkeypatch.chdir(ROOT)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", INTERFACE, re.DOTALL)), {})
-    assert capsys.readouterr().out.endswith("modules (the fused step is switched off)\n")
+def test_the_flags_are_the_documented_ones():
+    commands = typer.main.get_command(cli.app).commands
+    flags = {
+        (name, flag)
+        for name, command in commands.items()
+        for parameter in command.params
+        for flag in [*parameter.opts, *parameter.secondary_opts]
+        if flag.startswith("--")
+    }
+    assert flags == {
+        pair
+        for options, names, _ in table("command-line.md", "Options")
+        for pair in itertools.product(commands if names == "all" else quoted(names), quoted(options))
+    }
+
+
+def test_the_architectures_are_the_documented_ones():
+    rows = table("formats.md", "Family | `general.architecture`")
+    assert {name for row in rows for name in quoted(row[1])} == {entry.name for entry in ARCHITECTURES}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -1,6 +1,7 @@
 import runpy
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 from tiny_models import tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -26,3 +27,10 @@ def test_finetune_trains_an_adapter_on_attention_and_experts(tmp_path):
     ]
     assert sum("experts" in name for name in trained) == 2
     assert sum("self_attn" in name for name in trained) == 4
+
+
+def test_finetune_refuses_text_in_another_encoding(tmp_path, capsys):
+    (tmp_path / "text.txt").write_text("Café", encoding="utf-16")
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(EXAMPLES / "finetune.py"))["main"](["model", str(tmp_path / "text.txt"), "adapter"])
+    assert "not UTF-8" in capsys.readouterr().err
