@@ -25,6 +25,16 @@ def no_gradients():
         yield
 
 
+@pytest.fixture
+def small_benchmarks(monkeypatch):
+    from packweight.benchmarks import kernels, machine
+
+    small = kernels.Sizes((32, 256), (32, 256), (8,), (4, 16, 256), active_experts=2, rotation_bytes=10_000)
+    monkeypatch.setattr(kernels, "Sizes", lambda: small)
+    monkeypatch.setattr(machine, "_UNCACHED_BYTES", 8 << 20)  # it is read in pieces of 4 MiB
+    monkeypatch.setattr(machine, "_DOT_ROUNDS", 1000)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")

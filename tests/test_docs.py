@@ -19,8 +19,7 @@ from stand_ins import write_stand_ins
 
 import packweight as pw
 from packweight import cli
-from packweight.benchmarks import child, machine
-from packweight.benchmarks import kernels as kernel_benchmarks
+from packweight.benchmarks import child
 from packweight.models.gguf.architectures import ARCHITECTURES
 
 ROOT = Path(__file__).parents[1]
@@ -52,14 +51,11 @@ def stand_ins(tmp_path_factory):
 
 
 @pytest.fixture
-def workplace(stand_ins, tmp_path, monkeypatch):
-    """An offline folder of stand-ins, with small benchmarks. What an example changes in the process is put back."""
+def workplace(stand_ins, small_benchmarks, tmp_path, monkeypatch):
+    """An offline folder of stand-ins. What an example changes in the process is put back."""
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
-    small = kernel_benchmarks.Sizes((32, 256), (32, 256), (8,), (4, 16, 256), active_experts=2, rotation_bytes=10_000)
-    monkeypatch.setattr(kernel_benchmarks, "Sizes", lambda: small)
-    monkeypatch.setattr(machine, "_UNCACHED_BYTES", 1 << 20)
     monkeypatch.setattr(child, "has_llama_cpp", lambda: False)
     architectures, threads = list(ARCHITECTURES), torch.get_num_threads()
     yield

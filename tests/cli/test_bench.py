@@ -7,11 +7,11 @@ from support import DATA
 
 from packweight import kernels
 from packweight.benchmarks import child
-from packweight.benchmarks import kernels as kernel_benchmarks
 
 MODELS = DATA / "gguf/models"
 SHORT = ["--prompt-tokens", 8, "--new-tokens", 2, "--depth", 4, "--batch", 2, "--rounds", 2]
 
+pytestmark = pytest.mark.usefixtures("small_benchmarks")
 needs_llama_cpp = pytest.mark.skipif(not child.has_llama_cpp(), reason="llama-cpp-python is not installed")
 
 
@@ -35,10 +35,7 @@ def test_a_file_that_llama_cpp_cannot_run(refusal):
     assert "--alone" in refusal("bench", MODELS / "llama.gguf", *SHORT, "--peer", DATA / "gguf/files/bf16.gguf")
 
 
-def test_the_kernel_table(run, monkeypatch):
-    small = kernel_benchmarks.Sizes((32, 256), (32, 256), (8,), (4, 16, 256), active_experts=2, rotation_bytes=10_000)
-    monkeypatch.setattr(kernel_benchmarks, "Sizes", lambda: small)
-    monkeypatch.setattr(kernel_benchmarks, "cpu_limits", lambda: {"bandwidth": 2e9, "dot_peak": 3e9})
+def test_the_kernel_table(run):
     lines = run("bench", "--types", "Q4_K,higgs3", "--rounds", 1).out.splitlines()
     assert [line.split()[0] for line in lines[3:-1]] == ["type", "q4_k", "higgs3_p1", "higgs3_p2", "dense"]
     assert lines[4].endswith("x") == child.has_llama_cpp()
