@@ -115,6 +115,14 @@ def test_sentencepiece_ids_are_the_sources(tmp_path, prefix):
         assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
 
 
+def test_a_folder_needs_no_more_than_its_sentencepiece_model(tmp_path):
+    pytest.importorskip("google.protobuf")
+    source = trained_sentencepiece(model_type="bpe", vocab_size=480, byte_fallback=True)
+    (tmp_path / "tokenizer.model").write_bytes(source.serialized_model_proto())
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    assert pw.load_tokenizer(tmp_path).encode(LINES[0], add_special_tokens=False) == source.encode(LINES[0])
+
+
 def test_unigram_ids_are_the_sources(tmp_path):
     source = trained_sentencepiece(vocab_size=150, pad_id=0, eos_id=1, unk_id=2, bos_id=-1)
     keys = sentencepiece_keys(source)
