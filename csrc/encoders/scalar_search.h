@@ -165,7 +165,8 @@ struct NestedScales {
 // multiples are tried too. The units are then fitted to the codes that result.
 template <class Levels, class Multiples, bool Affine, int Size, int Batches>
 NestedScales<Size> nest_scales(const Groups<Size> (&groups)[Batches], const Scales (&free)[Batches]) {
-  Floats steps{}, offsets{};
+  // Starting from zero, Clang 19 takes `abs(x) > 0 ? x : 0` to be positive and drops the next abs.
+  Floats steps = free[0].step, offsets{};
   for (const Scales& scales : free) {
     steps = abs(scales.step) > abs(steps) ? scales.step : steps;
     offsets = min(scales.offset, offsets);
