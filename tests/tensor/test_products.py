@@ -146,6 +146,6 @@ def test_transforms_that_the_kernels_would_miss_are_refused():
     weight, x = random_weight("q4_k")[0], torch.randn(3, 256)
     with pytest.raises(pw.PackweightError, match=r"torch\.func"):
         torch.vmap(lambda row: F.linear(row, weight))(x)
-    warnings.filterwarnings("ignore", category=DeprecationWarning)  # from within make_dual
+    warnings.filterwarnings("ignore", ".*torch.jit.script")  # from within make_dual
     with forward_ad.dual_level(), pytest.raises(pw.PackweightError, match="forward-mode"):
         F.linear(forward_ad.make_dual(x, x), weight)
