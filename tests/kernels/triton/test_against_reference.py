@@ -122,7 +122,13 @@ def test_decoder_in_each_of_its_uses(kind):
     matrix = weight(kind, 16, 250)
     check_decoding("gather", weight(kind, 19, 250), torch.tensor([18, 0, 7, 16, 7]), torch.float32)
     check_product("linear", torch.randn(1, 250, dtype=HALF), matrix, None, False, mode="fast")
-    check_product("linear", torch.randn(3, 250, dtype=HALF), matrix, None, False, mode="fast")
+    check_product("linear", torch.randn(17, 250, dtype=HALF), matrix, None, False, mode="fast")
+
+
+@kinds("q4_k", "q8_0", "higgs3_p1", "higgs4_p2")
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (3, torch.float32), (3, torch.float16)])
+def test_the_fast_mode_in_the_other_types(kind, tokens, dtype):
+    check_product("linear", torch.randn(tokens, 250, dtype=dtype), weight(kind, 16, 250), None, False, mode="fast")
 
 
 @kinds("q6_k", "nf4", "higgs3_p2")
@@ -141,6 +147,8 @@ def test_dequantize(kind, shape, tiled, dtype):
         (1, 19, 2100, True, torch.float32),
         (1, 17, 33, False, torch.float16),
         (2, 80, 300, True, HALF),
+        (8, 48, 2100, True, torch.float16),
+        (16, 80, 300, True, HALF),
         (17, 35, 70, True, torch.float32),
         (130, 16, 130, True, torch.float16),
     ],
@@ -157,7 +165,7 @@ def test_linear_with_bias(kind, tokens, rows, columns, tiled, dtype, transposed)
 @pytest.mark.parametrize(("shape", "transposed"), [((16, 2100), False), ((528, 64), True)])
 def test_a_long_sum_is_split(shape, transposed):
     inputs, outputs = shape if transposed else shape[::-1]
-    x, bias = torch.randn(3, inputs, dtype=HALF), torch.randn(outputs, dtype=HALF)
+    x, bias = torch.randn(17, inputs, dtype=HALF), torch.randn(outputs, dtype=HALF)
     check_product("linear", x, weight("int4", *shape), bias, transposed)
 
 
@@ -182,7 +190,14 @@ def test_a_change_of_basis_decodes_in_several_parts(monkeypatch):
 @kinds("mxfp4", "exl2")
 @pytest.mark.parametrize(
     ("m_sizes", "rows", "transposed"),
-    [([0, 1, 0, 1, 0], 16, False), ([17, 0, 2], 16, False), ([0, 3, 1], 19, False), ([2, 0, 3], 19, True)],
+    [
+        ([0, 1, 0, 1, 0], 16, False),
+        ([0, 1, 0, 1, 0], 19, False),
+        ([9, 0, 2], 16, False),
+        ([17, 0, 12], 16, False),
+        ([0, 3, 1], 19, False),
+        ([2, 0, 3], 19, True),
+    ],
 )
 def test_grouped_linear(kind, m_sizes, rows, transposed):
     x = torch.randn(sum(m_sizes), rows if transposed else 60, dtype=HALF)

@@ -39,9 +39,12 @@ def product(tokens, transposed=False, dtype=torch.bfloat16, mode="fast"):
 
 
 LOOPS = {
-    "gemv": product(1),
+    "skinny": product(1),
+    "skinny_exact": product(8, mode="exact"),
+    "skinny_grouped": product(1, dtype=torch.float16),
+    "gemv": product(1, dtype=torch.float32),
     "gemv_exact": product(1, dtype=torch.float32, mode="exact"),
-    "gemv_grouped": product(1, dtype=torch.float16),
+    "gemv_grouped": product(1, dtype=torch.float32),
     "gemv_untiled": product(1),
     "gemm_16": product(16),
     "gemm_64": product(64, dtype=torch.float16, mode="exact"),
@@ -56,8 +59,10 @@ LOOPS = {
 
 # Every loop, and every family of decoders on each target.
 COVERING = [
-    ("q3_k", "gemv", 80),
-    ("iq2_xs", "gemv", 90),
+    ("q3_k", "skinny", 80),
+    ("iq2_xs", "skinny_exact", 90),
+    ("higgs4_p2", "skinny_grouped", 90),
+    ("q5_k", "gemv", 80),
     ("nf4", "gemv_exact", 80),
     ("mxfp4", "gemv_grouped", 90),
     ("tq1_0", "gemv_untiled", 90),
@@ -125,6 +130,8 @@ def test_no_register_spills_and_products_use_tensor_cores(compiled, kind, loop, 
     for kernel in kernels.values():
         assert re.findall(r"STACK:(\d+)", dump(kernel, "-res-usage", tmp_path)) == ["0"]
         assert kernel.metadata.shared <= 99 << 10  # all that consumer GPUs have
+    if loop.startswith("skinny"):
+        assert count(longest_loop(kernels["_skinny"], tmp_path), "HMMA")
     if loop.startswith("gemm"):
         assert count(longest_loop(kernels["_gemm"], tmp_path), "HGMMA" if capability == 90 else "HMMA")
 
@@ -144,13 +151,12 @@ def test_the_compiler_accepts_every_decoder(compiled, kind, monkeypatch):
         compiled(89, kind, "expand")
 
 
-@pytest.mark.parametrize(("kind", "weights"), [("q4_0", 128), ("q4_k", 256)])
-def test_one_token_takes_wide_loads_and_few_instructions(compiled, kind, weights, tmp_path):
-    loop = longest_loop(compiled(90, kind, "gemv")["_gemv"], tmp_path)
-    assert loop.total() <= 4.1 * weights
-    assert count(loop, "LDG") - count(loop, "LDG.E.128") == count(loop, "LDG.E.64") <= 1  # four float16 scales
-    assert not count(loop, "I2F|BAR|STS|LDS")
-    assert not count(loop, "FFMA.*FTZ")  # codes are multiplied as subnormals
+@pytest.mark.parametrize("kind", ["q4_0", "q4_k"])
+def test_one_token_takes_wide_loads_and_few_instructions(compiled, kind, tmp_path):
+    loop = longest_loop(compiled(90, kind, "skinny")["_skinny"], tmp_path)
+    assert loop.total() <= 3.5 * 8 * count(loop, "HMMA")  # each takes 8 weights from a thread
+    assert count(loop, "LDG") - count(loop, r"LDG.E.(64|128)") <= 1  # float16 scales
+    assert not count(loop, "I2F|BAR|STS|LDS|SHFL")
 
 
 @pytest.mark.parametrize("kind", ["q4_0", "q4_k"])
@@ -163,13 +169,13 @@ def test_sixteen_tokens_take_wide_loads_and_few_instructions(compiled, kind, tmp
 
 def test_the_number_of_tokens_causes_no_new_compilation(compiled, monkeypatch):
     hashes = set()
-    for tokens in (2, 7, 16):
+    for tokens in (9, 11, 16):
         monkeypatch.setitem(LOOPS, "gemm_16", product(tokens))
         hashes.add(compiled(90, "q4_0", "gemm_16")["_gemm"].hash)
     assert len(hashes) == 1
 
 
-@pytest.mark.parametrize("loop", ["gemv", "gemm_transposed"])
+@pytest.mark.parametrize("loop", ["skinny", "gemv", "gemm_transposed"])
 def test_sizes_of_one_compile(compiled, loop, monkeypatch):
     """Triton turns an argument that equals 1 into a constant, which has fewer methods than a tensor."""
     monkeypatch.setitem(globals(), "ROWS", 1)

@@ -15,6 +15,7 @@ from packweight.kernels.triton.experts import Groups
 from packweight.kernels.triton.gemm import gemm
 from packweight.kernels.triton.gemv import gemv
 from packweight.kernels.triton.operands import VECTOR_BYTES, operand
+from packweight.kernels.triton.skinny import SKINNY_TOKENS, skinny
 
 __all__ = ["arrange", "dequantize", "gather", "grouped_linear", "linear"]
 
@@ -76,7 +77,7 @@ def _decode_into(out: Tensor, matrix: PackedMatrix, ids: Tensor | None) -> None:
 
 def _suits_vendor(x: Tensor, groups: Groups) -> bool:
     # torch's own settings may allow TF32, which exact float32 does not.
-    return len(x) >= VENDOR_TOKENS and groups.m_sizes is None and not (x.dtype == torch.float32 and is_exact())
+    return x.shape[0] >= VENDOR_TOKENS and groups.m_sizes is None and not (x.dtype == torch.float32 and is_exact())
 
 
 def _vendor_product(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor | None, transposed: bool) -> None:
@@ -99,10 +100,10 @@ def _vendor_product(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor |
 def _forward(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Groups) -> Tensor:
     layout, rows = matrix.layout, matrix.rows.shape[-2]
     if _has_basis(layout) or layout.columns < layout.stored_columns or x.data_ptr() % VECTOR_BYTES:
-        stored = x.new_empty(len(x), layout.stored_columns)
+        stored = x.new_empty(x.shape[0], layout.stored_columns)
         change_basis(stored, x, matrix, groups, to_stored=True)
         x = stored
-    out = x.new_empty(len(x), rows)
+    out = x.new_empty(x.shape[0], rows)
     whole = rows // TILE_ROWS * TILE_ROWS
     if _suits_vendor(x, groups):
         _vendor_product(out, x, matrix, bias, transposed=False)
@@ -115,17 +116,19 @@ def _forward(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Group
 
 
 def _fused_forward(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Groups) -> None:
-    exact = is_exact()
-    if len(x) <= max(1, groups.experts // 2):  # few experts will have a second token
-        gemv(out, x, operand(matrix, exact), bias, groups)
+    source, tokens = operand(matrix, is_exact()), x.shape[0]
+    if x.itemsize == 2 and source.form.whole_tiles and tokens <= max(SKINNY_TOKENS, 4 * groups.experts):
+        skinny(out, x, source, bias, groups)
+    elif tokens <= max(1, groups.experts // 2):  # few experts will have a second token
+        gemv(out, x, source, bias, groups)
     else:
-        gemm(out, x, operand(matrix, exact), bias, groups, transposed=False)
+        gemm(out, x, source, bias, groups, transposed=False)
 
 
 def _transposed(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Groups) -> Tensor:
     layout, exact = matrix.layout, is_exact()
     has_basis = _has_basis(layout)
-    product = x.new_empty(len(x), layout.stored_columns if has_basis else layout.columns)
+    product = x.new_empty(x.shape[0], layout.stored_columns if has_basis else layout.columns)
     early_bias = None if has_basis else bias
     if _suits_vendor(x, groups):
         _vendor_product(product, x, matrix, early_bias, transposed=True)
@@ -133,6 +136,6 @@ def _transposed(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Gr
         gemm(product, x, operand(matrix, exact), early_bias, groups, transposed=True)
     if not has_basis:
         return product
-    out = x.new_empty(len(x), layout.columns)
+    out = x.new_empty(x.shape[0], layout.columns)
     change_basis(out, product, matrix, groups, to_stored=False)
     return out if bias is None else out.add_(bias.detach())

@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 from packweight.formats.layout import ceil_div
 from packweight.formats.matrix import PackedMatrix
 from packweight.kernels.triton.experts import Groups, find_tokens
-from packweight.kernels.triton.instructions import narrowed
+from packweight.kernels.triton.instructions import await_inputs, narrowed
 from packweight.kernels.triton.launch import launch
 
 _BLOCK = constexpr(1024)
@@ -48,6 +48,7 @@ def _change_basis(
     BLOCKS: constexpr,
     TO_STORED: constexpr,
 ) -> None:
+    await_inputs()
     expert, token, _ = find_tokens(tl.program_id(0), tl.num_programs(0), m_sizes, experts, 1, EXPERTS)
     if order is not None:
         order += expert.to(tl.int64) * shared_words
@@ -72,12 +73,12 @@ def change_basis(out: Tensor, x: Tensor, matrix: PackedMatrix, groups: Groups, t
     layout = matrix.layout
     launch(
         _change_basis,
-        (len(x), ceil_div(out.shape[1], _BLOCK.value)),
+        (len(x), ceil_div(out.shape[1], _BLOCK.value), 1),
         *(out, x, x.shape[1], out.shape[1]),
         matrix.section("order") if layout.ordered else None,
         layout.shared_words,
-        **(groups if layout.ordered else Groups()).arguments(),
-        LEVELS=min(layout.rotation or 1, _BLOCK.value).bit_length() - 1,
-        BLOCKS=ceil_div(layout.rotation or 1, _BLOCK.value),
-        TO_STORED=to_stored,
+        *(groups if layout.ordered else Groups()).arguments(),
+        min(layout.rotation or 1, _BLOCK.value).bit_length() - 1,
+        ceil_div(layout.rotation or 1, _BLOCK.value),
+        to_stored,
     )

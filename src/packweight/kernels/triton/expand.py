@@ -7,9 +7,11 @@ from triton.language import constexpr, tensor
 
 from packweight.formats.layout import ceil_div
 from packweight.formats.matrix import PackedMatrix
+from packweight.kernels.triton.instructions import await_inputs
 from packweight.kernels.triton.launch import launch
 from packweight.kernels.triton.operands import Weight, operand
-from packweight.kernels.triton.spans import TILE_ROWS, decode_tile
+from packweight.kernels.triton.spans import TILE_ROWS, decode_tile, find_rows
+from packweight.kernels.triton.tables import find_tables
 
 BLOCK_COLUMNS = 512
 
@@ -30,13 +32,15 @@ def _expand(
     across = tl.cdiv(columns, COLUMNS)
     place = tl.program_id(0) // across * TILE_ROWS + tl.arange(0, TILE_ROWS)
     start = tl.program_id(0) % across
+    await_inputs()
     row = place
     if ids is not None:
         wanted = tl.load(ids + place, place < count, other=0)
         known = (wanted >= 0) & (wanted < weight.rows)
         row = tl.where(known, wanted, 0).to(tl.int32)
     span = first_span + start * (COLUMNS // FORM.span) + tl.arange(0, COLUMNS // FORM.span)
-    tile = decode_tile(weight, 0, row, span, DECODER, FORM, out.dtype.element_ty)
+    rows = find_rows(weight, 0, row[None, :], FORM)
+    tile = decode_tile(weight, find_tables(weight, 0, FORM), rows, span, DECODER, FORM, out.dtype.element_ty)
     if ids is not None:
         tile = tl.where(known[:, None], tile, tl.zeros_like(tile))
     column = start * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -49,4 +53,4 @@ def expand(out: Tensor, matrix: PackedMatrix, ids: Tensor | None = None, first_c
     count, columns = out.shape
     block = BLOCK_COLUMNS if source.form.whole_tiles else 8 * source.form.span
     programs = ceil_div(count, TILE_ROWS.value) * ceil_div(columns, block)
-    launch(_expand, (programs,), out, ids, *source, count, columns, first_column // source.form.span, block)
+    launch(_expand, (programs, 1, 1), out, ids, *source, count, columns, first_column // source.form.span, block)

@@ -1,6 +1,6 @@
 """Dealing the tokens of a grouped product to programs, on the device."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,6 +8,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from packweight.formats.layout import ceil_div
+from packweight.kernels.triton.instructions import await_inputs
 
 
 class Groups(NamedTuple):
@@ -17,15 +18,15 @@ class Groups(NamedTuple):
 
     @property
     def experts(self) -> int:
-        return 1 if self.m_sizes is None else len(self.m_sizes)
+        return 1 if self.m_sizes is None else self.m_sizes.shape[0]
 
     def slots(self, tokens: int, size: int) -> int:
         """Enough runs of at most `size` tokens of one expert, whatever m_sizes holds."""
         return min(tokens, ceil_div(tokens, size) + self.experts - 1)
 
-    def arguments(self) -> dict[str, Any]:
-        padded = 0 if self.m_sizes is None else 1 << (self.experts - 1).bit_length()
-        return {"m_sizes": self.m_sizes, "experts": self.experts, "EXPERTS": padded}
+    def arguments(self) -> tuple[Tensor | None, int, int]:
+        """A kernel's `m_sizes`, `experts` and `EXPERTS`."""
+        return self.m_sizes, self.experts, 0 if self.m_sizes is None else 1 << (self.experts - 1).bit_length()
 
 
 @triton.jit
@@ -39,6 +40,7 @@ def find_tokens(
     if EXPERTS == 0:
         expert, first, stop = tl.cast(0, tl.int32), slot.to(tl.int64) * SIZE, tokens
     else:
+        await_inputs()
         each = tl.arange(0, EXPERTS)
         counts = tl.load(m_sizes + each, each < experts - 1, other=tokens)
         counts = tl.minimum(tl.maximum(counts, 0), tokens)

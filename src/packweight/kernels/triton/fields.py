@@ -25,6 +25,8 @@ class Tables(NamedTuple):
     shared: tensor  # the matrix's shared words, which start with its table, or the grid of an IQ type
     runs: tensor
     last_word: tensor  # of a row's codes
+    levels: tl.tuple  # the table as tables.py rounds it, or nothing in the exact mode
+    step: tensor
 
 
 @triton.jit
@@ -121,3 +123,25 @@ def bits_to_bytes(bits: tensor) -> tl.tuple:
     for i in tl.static_range(8):
         result += ((bits >> 4 * i & 15) * 0x00204081 & EACH_BYTE,)  # the product has copies of the nibble 7 bits apart
     return result
+
+
+@triton.jit
+def joined(values: tl.tuple) -> tensor:
+    """Tensors of one shape, side by side in a further dimension. Each thread joins its own values, so nothing moves."""
+    SHAPE: constexpr = values[0].shape + (len(values),)
+    for _ in tl.static_range(constexpr(len(values).bit_length() - 1)):
+        fewer: tl.tuple = ()
+        for i in tl.static_range(len(values) // 2):
+            fewer += (tl.join(values[i], values[i + len(values) // 2]),)
+        values = fewer
+    return values[0].reshape(SHAPE)
+
+
+@triton.jit
+def parted(whole: tensor, LEVELS: constexpr) -> tl.tuple:
+    """The opposite of `joined`, from three dimensions to 2^LEVELS tensors of two."""
+    values: tl.tuple = (whole,)
+    for _ in tl.static_range(LEVELS):
+        pairs = [each.reshape(whole.shape[0], whole.shape[1], each.shape[2] // 2, 2).split() for each in values]
+        values = [pair[0] for pair in pairs] + [pair[1] for pair in pairs]
+    return [each.reshape(whole.shape[0], whole.shape[1]) for each in values]

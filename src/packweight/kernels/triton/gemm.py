@@ -16,10 +16,11 @@ from triton.language.target_info import current_target
 
 from packweight.formats.layout import ceil_div
 from packweight.kernels.triton.experts import Groups, find_tokens
-from packweight.kernels.triton.instructions import FULL_PRECISION, narrowed
+from packweight.kernels.triton.instructions import FULL_PRECISION, await_inputs, narrowed
 from packweight.kernels.triton.launch import launch, processors
 from packweight.kernels.triton.operands import Form, Operand, Weight
-from packweight.kernels.triton.spans import decode_tile, prefetch_spans
+from packweight.kernels.triton.spans import decode_tile, find_rows, prefetch_spans
+from packweight.kernels.triton.tables import find_tables
 
 _PROGRAMS_PER_PROCESSOR = 3
 _FEWEST_STEPS = 4
@@ -68,6 +69,10 @@ def _gemm(
     token = first + tl.arange(0, TOKENS)[None, :]
     output = tile * OUTPUTS + tl.arange(0, OUTPUTS)
     SPANS: constexpr = (OUTPUTS if TRANSPOSED else DEPTH) // FORM.span
+    if not TRANSPOSED:
+        prefetch_spans(weight, expert, tile * OUTPUTS, split * steps * SPANS, OUTPUTS, SPANS, FORM)
+    await_inputs()
+    tables = find_tables(weight, expert, FORM)
     sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     for step in range(split * steps, tl.minimum((split + 1) * steps, tl.cdiv(inputs, DEPTH))):
         depth = step * DEPTH + tl.arange(0, DEPTH)
@@ -75,11 +80,24 @@ def _gemm(
         if TRANSPOSED:
             prefetch_spans(weight, expert, (step + 1) * DEPTH, tile * SPANS, DEPTH, SPANS, FORM)
             span = tile * SPANS + tl.arange(0, SPANS)
-            left = decode_tile(weight, expert, depth, span, DECODER, FORM, x.dtype.element_ty).T
+            left = decode_tile(
+                weight, tables, find_rows(weight, expert, depth[None, :], FORM), span, DECODER, FORM, x.dtype.element_ty
+            ).T
         else:
             prefetch_spans(weight, expert, tile * OUTPUTS, (step + 1) * SPANS, OUTPUTS, SPANS, FORM)
             span = step * SPANS + tl.arange(0, SPANS)
-            left = _transpose_rows(decode_tile(weight, expert, output, span, DECODER, FORM, x.dtype.element_ty), RUN)
+            left = _transpose_rows(
+                decode_tile(
+                    weight,
+                    tables,
+                    find_rows(weight, expert, output[None, :], FORM),
+                    span,
+                    DECODER,
+                    FORM,
+                    x.dtype.element_ty,
+                ),
+                RUN,
+            )
         sums = tl.dot(left, right, sums, input_precision=PRECISION)
     if not TRANSPOSED:
         sums = _transpose_rows(sums, OUTPUTS // RUN)
@@ -93,6 +111,7 @@ def _gemm(
 def _add_parts(
     out: tensor, parts: tensor, bias: tensor, outputs: tensor, out_stride: tensor, splits: tensor, BLOCK: constexpr
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     output = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -139,22 +158,22 @@ def gemm(out: Tensor, x: Tensor, matrix: Operand, bias: Tensor | None, groups: G
     target = out if splits == 1 else x.new_empty(splits * tokens, outputs, dtype=torch.float32)
     launch(
         _gemm,
-        (programs, splits),
+        (programs, splits, 1),
         target,
         x,
         bias if splits == 1 else None,
         *matrix,
         *(tokens, inputs, outputs, target.stride(0), slots, steps_each),
-        **groups.arguments(),
-        TOKENS=tile.tokens,
-        OUTPUTS=tile.outputs,
-        DEPTH=tile.depth,
-        RUN=min(4, max(1, tile.outputs * tile.depth // matrix.form.span // (32 * _WARPS))),
-        TRANSPOSED=transposed,
-        PRECISION=FULL_PRECISION if matrix.form.exact and x.dtype == torch.float32 else None,
+        *groups.arguments(),
+        tile.tokens,
+        tile.outputs,
+        tile.depth,
+        min(4, max(1, tile.outputs * tile.depth // matrix.form.span // (32 * _WARPS))),
+        transposed,
+        FULL_PRECISION if matrix.form.exact and x.dtype == torch.float32 else None,
         num_warps=_WARPS,
         num_stages=tile.stages,
     )
     if splits > 1:
-        grid = (tokens, ceil_div(outputs, _SUM_BLOCK))
+        grid = (tokens, ceil_div(outputs, _SUM_BLOCK), 1)
         launch(_add_parts, grid, out, target, bias, outputs, out.stride(0), splits, _SUM_BLOCK)

@@ -13,10 +13,11 @@ from packweight.formats.layout import ceil_div
 from packweight.kernels.triton.decoders.floats import unpack_floats
 from packweight.kernels.triton.experts import Groups, find_tokens
 from packweight.kernels.triton.fields import single
-from packweight.kernels.triton.instructions import byte_of, fetch, narrowed
+from packweight.kernels.triton.instructions import await_inputs, byte_of, fetch, narrowed
 from packweight.kernels.triton.launch import launch, processors
 from packweight.kernels.triton.operands import Operand, Weight
 from packweight.kernels.triton.spans import TILE_ROWS, decode_spans, find_rows, prefetch_spans, span_values
+from packweight.kernels.triton.tables import find_tables
 
 # The bits of a small integer n, read as a float32, are the subnormal n * 2^-149, which GPUs multiply at full speed.
 # So a code needs no conversion. Activations are raised by 2^_LIFT to keep the sums normal, which holds for
@@ -91,14 +92,15 @@ def _gemv(
     expert, token, _ = find_tokens(tl.program_id(0) % tokens, tokens, m_sizes, experts, 1, EXPERTS)
     first_row = tl.program_id(0) // tokens * TILE_ROWS
     prefetch_spans(weight, expert, first_row, 0, TILE_ROWS, SPANS, FORM)
+    await_inputs()
     row = first_row + tl.arange(0, TILE_ROWS)
-    cursor = find_rows(weight, expert, row, FORM)
+    tables, cursor = find_tables(weight, expert, FORM), find_rows(weight, expert, row[None, :], FORM)
     x += token * weight.spans * FORM.span
     sums = tl.zeros((SPANS, TILE_ROWS), tl.float32)
     for start in range(0, weight.spans, SPANS):
         prefetch_spans(weight, expert, first_row, start + SPANS, TILE_ROWS, SPANS, FORM)
         span = start + tl.arange(0, SPANS)
-        decoded = decode_spans(weight, expert, cursor, span, DECODER, FORM)
+        decoded = decode_spans(weight, tables, cursor, span[:, None], DECODER, FORM)
         inputs = _activations(x, tl.minimum(span, weight.spans - 1), FORM.span)
         if FORM.exact:
             part = _dot(span_values(decoded, FORM), inputs, 0, FORM.span)
@@ -121,5 +123,5 @@ def gemv(out: Tensor, x: Tensor, matrix: Operand, bias: Tensor | None, groups: G
     spans = threads * rows // TILE_ROWS.value
     if weight.spans <= spans // 2:
         threads, spans = threads // 2, spans // 2
-    options = {"SPANS": spans, "num_warps": threads // 32, **groups.arguments()}
-    launch(_gemv, (programs,), out, x, bias, *matrix, len(x), out.stride(0), **options)
+    sizes = (len(x), out.stride(0), *groups.arguments(), spans)
+    launch(_gemv, (programs, 1, 1), out, x, bias, *matrix, *sizes, num_warps=threads // 32)

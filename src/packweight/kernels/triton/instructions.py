@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from triton import knobs
 from triton.language import constexpr, tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 _INTERPRETED = constexpr(knobs.runtime.interpret)
 PTX = constexpr(not knobs.runtime.interpret and torch.version.hip is None)
@@ -55,6 +57,24 @@ def prefetch(pointer: tensor) -> None:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", address, tl.int32, False, 1)
     elif _INTERPRETED:
         tl.load(pointer)  # so that tests see the addresses
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Lets the next kernel start its prefetches, and waits until the previous one has finished."""
+    if PTX and cuda_capability_geq(9):
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def opaque(halves: tensor) -> tensor:
+    """The same 16-bit values, whose origin the compiler cannot see. It costs no instruction."""
+    if PTX:
+        bits = halves.to(tl.int16, bitcast=True)
+        bits = tl.inline_asm_elementwise("mov.b16 $0, $1;", "=h,h", [bits], tl.int16, False, 1)
+        halves = bits.to(halves.dtype, bitcast=True)
+    return halves
 
 
 @triton.jit

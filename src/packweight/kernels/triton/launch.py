@@ -6,15 +6,51 @@ from typing import Any
 import torch
 from torch import Tensor
 from triton import JITFunction
+from triton.language.target_info import current_target
+
+from packweight.kernels.triton.operands import VECTOR_BYTES, Weight
 
 _H100_PROCESSORS = 132
+_MOST_REMEMBERED = 4096
+
+# Triton takes longer to find a compiled kernel than a small product takes to run.
+_compiled: dict[tuple, Any] = {}
 
 
-def launch(kernel: JITFunction, grid: tuple[int, ...], out: Tensor, *arguments: Any, **options: Any) -> None:
-    """Runs on the current stream of the device of `out`, which is every kernel's first argument."""
-    with torch.cuda.device(out.device.index if out.is_cuda else -1):
-        # Formats say where they round, so the only fused multiply-adds are those that are written as such.
-        kernel[grid](out, *arguments, enable_fp_fusion=False, **options)
+def _traits(argument: Any) -> Any:
+    """At least what Triton compiles a kernel for."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % VECTOR_BYTES
+    if type(argument) is Weight:
+        return _traits(argument.data), _traits(argument.shared), argument[2:]
+    return argument
+
+
+def launch(kernel: JITFunction, grid: tuple[int, int, int], out: Tensor, *arguments: Any, **options: int) -> None:
+    """Runs on the current stream of the device of `out`, which is every kernel's first argument.
+
+    A kernel may start while the one before it still runs, so it calls `await_inputs` before it loads or stores.
+    """
+    device = out.get_device()
+    if device >= 0 and device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, grid, out, *arguments, **options)
+    key = (kernel.fn, device, _traits(out), *map(_traits, arguments), *options.values())
+    if compiled := _compiled.get(key):
+        return compiled[grid](out, *arguments)
+    early = {"launch_pdl": True} if capability() >= 90 else {}
+    # Formats say where they round, so the only fused multiply-adds are those that are written as such.
+    compiled = kernel[grid](out, *arguments, enable_fp_fusion=False, **early, **options)
+    if len(_compiled) >= _MOST_REMEMBERED:
+        _compiled.clear()
+    _compiled[key] = compiled
+    return None
+
+
+def capability() -> int:
+    """Of the current device, such as 90. It is 0 for AMD's and in the interpreter."""
+    target = current_target()
+    return target.arch if target is not None and target.backend == "cuda" else 0
 
 
 @functools.cache

@@ -48,6 +48,7 @@ class Form:
     nested_step: int
     rounding: str
     exact: bool  # every weight is decoded to the reference's bits
+    levels: int  # values of the matrix's table, if it is to be rounded
     whole_tiles: bool  # every row is in an aligned tile, so neighbouring rows load as one vector
     alignment: int
 
@@ -90,6 +91,7 @@ def _describe(layout: Layout, exact: bool, whole_tiles: bool, alignment: int) ->
         nested_step=layout.nested_step or MAX_COLUMNS,
         rounding=layout.rounding if layout.scales != "none" else "f32",
         exact=exact,
+        levels=0 if exact else layout.sections.get("table", slice(0)).stop,
         whole_tiles=whole_tiles,
         alignment=4 if whole_tiles else math.gcd(4, alignment, layout.block.size),
     )

@@ -5,9 +5,10 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from packweight.formats import tiling
-from packweight.kernels.triton.fields import Cursor, Tables, advance, element, half, single, table_entry, word
-from packweight.kernels.triton.instructions import BIAS, biased_byte, byte_as_float, narrowed, prefetch
+from packweight.kernels.triton.fields import Cursor, Tables, advance, element, half, joined, single, table_entry, word
+from packweight.kernels.triton.instructions import byte_as_float, narrowed, prefetch
 from packweight.kernels.triton.operands import Weight
+from packweight.kernels.triton.pairs import scaled_pairs
 
 TILE_ROWS = constexpr(tiling.TILE_ROWS)
 _LINE_BYTES = constexpr(64)
@@ -15,8 +16,7 @@ _LINE_BYTES = constexpr(64)
 
 @triton.jit
 def find_rows(weight: Weight, expert: tensor, row: tensor, FORM: constexpr) -> Cursor:
-    """A cursor [1, rows] at the start of these rows. Others stand in for rows past the end, so no load is masked."""
-    row = row[None, :]
+    """A cursor at the start of these rows. Others stand in for rows past the end, so no load is masked."""
     if FORM.whole_tiles:
         stride = tl.cast(TILE_ROWS, tl.int32)
         lane = row % TILE_ROWS
@@ -43,7 +43,7 @@ def prefetch_spans(
         LINES: constexpr = max(SPANS // FORM.parts, 1) * FORM.block_bytes * TILE_ROWS // _LINE_BYTES + 1
         line = tl.minimum(tl.arange(0, triton.next_power_of_2(LINES)), LINES - 1)
         offset = (weight.header_bytes + span // FORM.parts * FORM.block_bytes) * TILE_ROWS + line * _LINE_BYTES
-        tiles = find_rows(weight, expert, tl.arange(0, ROWS // TILE_ROWS) * TILE_ROWS + row, FORM).pointer
+        tiles = find_rows(weight, expert, tl.arange(0, ROWS // TILE_ROWS)[None, :] * TILE_ROWS + row, FORM).pointer
         prefetch(tiles.to(tl.pointer_type(tl.uint8)) + tl.minimum(offset, weight.row_bytes * TILE_ROWS - 1)[:, None])
 
 
@@ -67,18 +67,16 @@ def _header_scale(weight: Weight, row: Cursor, shared: tensor, index: tensor, FO
 
 @triton.jit
 def decode_spans(
-    weight: Weight, expert: tensor, row: Cursor, span: tensor, DECODER: constexpr, FORM: constexpr
+    weight: Weight, tables: Tables, row: Cursor, span: tensor, DECODER: constexpr, FORM: constexpr
 ) -> tl.tuple:
     """The decoder's results [spans, rows] and the header's scales. The last span stands in for any after it."""
-    span = tl.minimum(span, weight.spans - 1)[:, None]
-    shared = weight.shared.to(tl.pointer_type(tl.int32)) + tl.cast(expert, tl.int64) * weight.shared_words
-    tables = Tables(shared, shared + weight.runs_at, (weight.row_bytes - weight.header_bytes) // 4 - 1)
+    span = tl.minimum(span, weight.spans - 1)
     block = advance(row, weight.header_bytes + span // FORM.parts * FORM.block_bytes)
     codes, zero, scales, offsets = DECODER(block, span & FORM.parts - 1, tables)
     header: tl.tuple = ()
     if FORM.scales != "none":
         for column in tl.static_range(0, constexpr(FORM.span), constexpr(FORM.scale_step)):
-            header += (_header_scale(weight, row, shared, (span * FORM.span + column) // FORM.scale_step, FORM),)
+            header += (_header_scale(weight, row, tables.shared, (span * FORM.span + column) // FORM.scale_step, FORM),)
     return codes, zero, scales, offsets, header
 
 
@@ -102,32 +100,19 @@ def span_values(decoded: tl.tuple, FORM: constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _quick_values(decoded: tl.tuple, FORM: constexpr) -> tl.tuple:
-    """span_values of integer codes in one multiply-add each, with an error of up to 1/512 of a step between codes."""
-    codes, zero, scales, offsets, header = decoded
-    GROUPS: constexpr = max(len(scales), len(header))
-    values: tl.tuple = ()
-    for group in tl.static_range(GROUPS):
-        scale = scales[group * len(scales) // GROUPS] if len(scales) > 0 else 1.0
-        if len(header) > 0:
-            scale *= header[group * len(header) // GROUPS]
-        offset = tl.fma(scale, -(BIAS + zero), offsets[group] if len(offsets) > 0 else 0.0)
-        for i in tl.static_range(group * FORM.span // GROUPS, (group + 1) * FORM.span // GROUPS):
-            values += (tl.fma(biased_byte(codes[i // 4], i % 4), scale, offset),)
-    return values
+def span_weights(decoded: tl.tuple, FORM: constexpr, DTYPE: constexpr, ONE: constexpr = False) -> tensor:
+    """The weights of decode_spans, with a last dimension for the columns of a span."""
+    if FORM.exact or DTYPE.is_fp32() or len(decoded[0]) == FORM.span:
+        weights = narrowed(joined(span_values(decoded, FORM)), DTYPE)
+    else:
+        weights = joined(scaled_pairs(decoded, DTYPE, ONE))
+    return weights
 
 
 @triton.jit
 def decode_tile(
-    weight: Weight, expert: tensor, row: tensor, span: tensor, DECODER: constexpr, FORM: constexpr, DTYPE: constexpr
+    weight: Weight, tables: Tables, rows: Cursor, span: tensor, DECODER: constexpr, FORM: constexpr, DTYPE: constexpr
 ) -> tensor:
-    """The weights [rows, spans * span]. Each thread joins its own values, so nothing moves."""
-    decoded = decode_spans(weight, expert, find_rows(weight, expert, row, FORM), span, DECODER, FORM)
-    values = span_values(decoded, FORM) if FORM.exact or len(decoded[0]) == FORM.span else _quick_values(decoded, FORM)
-    for _ in tl.static_range(constexpr(FORM.span.bit_length() - 1)):
-        joined: tl.tuple = ()
-        for i in tl.static_range(len(values) // 2):
-            joined += (tl.join(values[i], values[i + len(values) // 2]),)
-        values = joined
-    tile = narrowed(values[0].reshape(span.shape[0], row.shape[0], FORM.span), DTYPE)
-    return tile.permute(1, 0, 2).reshape(row.shape[0], span.shape[0] * FORM.span)
+    """The weights [rows, spans * span] at a cursor [1, rows]."""
+    tile = span_weights(decode_spans(weight, tables, rows, span[:, None], DECODER, FORM), FORM, DTYPE)
+    return tile.permute(1, 0, 2).reshape(tile.shape[1], span.shape[0] * FORM.span)

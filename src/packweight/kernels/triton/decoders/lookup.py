@@ -27,24 +27,29 @@ _FP4 = _as_bytes(FP4_LEVELS)
 
 
 @triton.jit
-def _four_levels(index: tensor, choice: tensor, LEVELS: constexpr) -> tensor:
-    WORD: constexpr = 0xFFFFFFFF
-    lower = permute_bytes(LEVELS & WORD, LEVELS >> 32 & WORD, index)
-    upper = permute_bytes(LEVELS >> 64 & WORD, LEVELS >> 96, index)
-    return permute_bytes(lower, upper, choice)
+def _four_levels(index: tensor, choice: tensor, table: tl.tuple) -> tensor:
+    return permute_bytes(permute_bytes(table[0], table[1], index), permute_bytes(table[2], table[3], index), choice)
 
 
 @triton.jit
-def _levels(qs: tl.tuple, LEVELS: constexpr) -> tl.tuple:
+def sixteen_levels(qs: tl.tuple, table: tl.tuple) -> tl.tuple:
     """128 + level for the low nibbles, then the high ones. Three bits pick from each half table, and one a half."""
     low: tl.tuple = ()
     high: tl.tuple = ()
     for i in tl.static_range(len(qs)):
         index, choice = qs[i] & 0x77777777, qs[i] >> 1 & 0x44444444 | 0x32103210
-        first, second = _four_levels(index, choice, LEVELS), _four_levels(index >> 16, choice >> 16, LEVELS)
+        first, second = _four_levels(index, choice, table), _four_levels(index >> 16, choice >> 16, table)
         low += (permute_bytes(first, second, 0x6420),)
         high += (permute_bytes(first, second, 0x7531),)
     return low + high
+
+
+@triton.jit
+def _levels(qs: tl.tuple, LEVELS: constexpr) -> tl.tuple:
+    table: tl.tuple = ()
+    for i in tl.static_range(4):
+        table += (tl.cast(LEVELS >> 32 * i & 0xFFFFFFFF, tl.uint32),)
+    return sixteen_levels(qs, table)
 
 
 @triton.jit

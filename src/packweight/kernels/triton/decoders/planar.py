@@ -5,17 +5,20 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from packweight.formats.blocks import UINT_WIDTHS
+from packweight.kernels.triton.decoders.lookup import sixteen_levels
 from packweight.kernels.triton.fields import (
     EACH_BYTE,
     Cursor,
     Tables,
     combine,
+    joined,
+    parted,
     planes,
     single,
     word,
     words,
 )
-from packweight.kernels.triton.instructions import byte_of, look_up
+from packweight.kernels.triton.instructions import byte_of, look_up, permute_bytes
 
 _WIDTHS = constexpr(UINT_WIDTHS)
 _RUNS = constexpr(len(UINT_WIDTHS))
@@ -37,6 +40,36 @@ def _looked_up(block: Cursor, tables: Tables, BITS: constexpr, VALUES: constexpr
     for i in tl.static_range(32):
         values += look_up(tables.shared, byte_of(codes[i // 4], i % 4), VALUES)
     return [single(value) for value in values], 0.0, (), ()
+
+
+@triton.jit
+def _from_table(block: Cursor, tables: Tables, BITS: constexpr) -> tl.tuple:
+    if len(tables.levels) == 0:
+        return _looked_up(block, tables, BITS, 1)
+    elif BITS == 4:
+        return sixteen_levels(words(block, 0, 4), tables.levels), 128.0, (tables.step,), ()
+    else:
+        indices = [permute_bytes(codes | codes >> 4, 0, 0x20) for codes in _codes(block, BITS)]
+        codes = [permute_bytes(tables.levels[0], tables.levels[BITS - 2], index) for index in indices]
+        return codes, 128.0, (tables.step,), ()
+
+
+@triton.jit
+def _from_pairs(block: Cursor, tables: Tables, BITS: constexpr) -> tl.tuple:
+    if len(tables.levels) == 0:
+        return _looked_up(block, tables, BITS, 2)
+    else:
+        codes = _codes(block, BITS)
+        each: tl.tuple = ()
+        for i in tl.static_range(32):
+            each += (byte_of(codes[i // 4], i % 4),)
+        index = joined(each).to(tl.int32)
+        # One gather for all, since each passes the table through shared memory.
+        pairs = parted(tl.gather(tables.levels[0], index.reshape(index.numel), 0).reshape(index.shape), 5)
+        fours: tl.tuple = ()
+        for i in tl.static_range(0, 32, 2):
+            fours += (permute_bytes(pairs[i], pairs[i + 1], 0x5410),)
+        return fours, 128.0, (tables.step,), ()
 
 
 @triton.jit
@@ -71,32 +104,32 @@ def uint8(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
 
 @triton.jit
 def table2(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
-    return _looked_up(block, tables, 2, 1)
+    return _from_table(block, tables, 2)
 
 
 @triton.jit
 def table3(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
-    return _looked_up(block, tables, 3, 1)
+    return _from_table(block, tables, 3)
 
 
 @triton.jit
 def table4(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
-    return _looked_up(block, tables, 4, 1)
+    return _from_table(block, tables, 4)
 
 
 @triton.jit
 def pair2(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
-    return _looked_up(block, tables, 4, 2)
+    return _from_pairs(block, tables, 4)
 
 
 @triton.jit
 def pair3(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
-    return _looked_up(block, tables, 6, 2)
+    return _from_pairs(block, tables, 6)
 
 
 @triton.jit
 def pair4(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
-    return _looked_up(block, tables, 8, 2)
+    return _from_pairs(block, tables, 8)
 
 
 @triton.jit

@@ -21,7 +21,7 @@ from packweight.kernels.triton.fields import (
 
 @triton.jit
 def q1_0(block: Cursor, part: tensor, tables: Tables) -> tl.tuple:
-    return bits_to_bytes(word(block, 2 + 4 * part)), 0.5, (2 * odd_half(block, 0),), ()
+    return [2 * bits for bits in bits_to_bytes(word(block, 2 + 4 * part))], 1.0, (odd_half(block, 0),), ()
 
 
 @triton.jit

@@ -1,0 +1,78 @@
+"""Weights for tensor cores, made two at a time in the halves of a word."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from packweight.kernels.triton.instructions import PTX, narrowed, permute_bytes
+
+
+@triton.jit
+def halves(pair: tensor, DTYPE: constexpr) -> tl.tuple:
+    return pair.to(tl.uint16).to(DTYPE, bitcast=True), (pair >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _paired(low: tensor, high: tensor, DTYPE: constexpr) -> tensor:
+    if PTX:
+        CONVERT: constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
+        pair = tl.inline_asm_elementwise(CONVERT, "=r,f,f", [low, high], tl.uint32, True, 1)
+    else:
+        low, high = narrowed(low, DTYPE).to(tl.uint16, bitcast=True), narrowed(high, DTYPE).to(tl.uint16, bitcast=True)
+        pair = high.to(tl.uint32) << 16 | low
+    return pair
+
+
+@triton.jit
+def _twice(value: tensor, DTYPE: constexpr) -> tensor:
+    value = tl.cast(value, tl.float32)
+    return _paired(value, value, DTYPE)
+
+
+@triton.jit
+def unpack_pair(pair: tensor, DTYPE: constexpr) -> tl.tuple:
+    """Both halves as float32."""
+    if DTYPE.is_bf16():
+        return (pair << 16).to(tl.float32, bitcast=True), (pair >> 16 << 16).to(tl.float32, bitcast=True)
+    else:
+        return [each.to(tl.float32) for each in halves(pair, DTYPE)]
+
+
+@triton.jit
+def _multiply_add(a: tensor, b: tensor, c: tensor, DTYPE: constexpr) -> tensor:
+    if PTX:
+        FMA: constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if DTYPE.is_bf16() else "fma.rn.f16x2 $0, $1, $2, $3;"
+        result = tl.inline_asm_elementwise(FMA, "=r,r,r,r", [a, b, c], tl.uint32, True, 1)
+    else:
+        x, y, z = unpack_pair(a, DTYPE), unpack_pair(b, DTYPE), unpack_pair(c, DTYPE)
+        result = _paired(x[0] * y[0] + z[0], x[1] * y[1] + z[1], DTYPE)
+    return result
+
+
+@triton.jit
+def scaled_pairs(decoded: tl.tuple, DTYPE: constexpr, ONE: constexpr) -> tl.tuple:
+    """The weights of a span of integer codes, with scales and offsets rounded to DTYPE."""
+    codes, zero, scales, offsets, header = decoded
+    GROUPS: constexpr = max(len(scales), len(header))
+    # A byte under 0x64 is the float16 1024 + byte. Under zeros, it is the bfloat16 byte * 2^-133.
+    TOP: constexpr = 0 if DTYPE.is_bf16() else 0x64
+    unit = tl.cast(0x7F007F00 if DTYPE.is_bf16() else 0x3C003C00, tl.uint32)
+    centre = _twice(zero * -(2.0**-6) if DTYPE.is_bf16() else -1024.0 - zero, DTYPE)
+    values: tl.tuple = ()
+    for group in tl.static_range(GROUPS):
+        scale = scales[group * len(scales) // GROUPS] if len(scales) > 0 else 1.0
+        if len(header) > 0:
+            scale *= header[group * len(header) // GROUPS]
+        offset = offsets[group] if len(offsets) > 0 else 0.0
+        if ONE:
+            scale = _twice(scale * 2.0**93, DTYPE)
+            offset = _twice(tl.fma(unpack_pair(scale, DTYPE)[1], zero * -(2.0**-133), offset * 2.0**-40), DTYPE)
+        else:
+            scale = _twice(scale * 64 if DTYPE.is_bf16() else scale, DTYPE)
+            offset = _twice(offset, DTYPE)
+        for i in tl.static_range(2 * group * len(codes) // GROUPS, 2 * (group + 1) * len(codes) // GROUPS):
+            pair = permute_bytes(codes[i // 2], TOP, 0x4140 + 0x202 * (i % 2))
+            if not ONE:
+                pair = _multiply_add(pair, unit, centre, DTYPE)
+            values += halves(_multiply_add(pair, scale, offset, DTYPE), DTYPE)
+    return values
