@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -16,16 +17,19 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import LlamaConfig
 
 import packweight as pw
 from packweight.formats.layout import ceil_div
 from packweight.formats.synthetic import KINDS, random_matrix
 from packweight.formats.tiling import TILE_ROWS, arrange
+from packweight.models.assemble import build_model, build_skeleton
 
 DENSE = "bfloat16"
 DEFAULT_KINDS = ["q4_k", "q4_0", "iq4_xs", "q6_k", "q8_0", "mxfp4", "nf4", "higgs4_p2", "exl2"]
 # Seconds from the start. Generation comes before the table, so that a slow machine loses only the table's last kinds.
 TESTS_END, TABLE_END = 240, 440
+EAGER_TOKENS = 16
 
 
 class Workload(NamedTuple):
@@ -100,7 +104,7 @@ def seconds(work: Callable[[], object], device: str) -> float:
             begin = time.perf_counter()
             work()
             times.append(time.perf_counter() - begin)
-    return sorted(times)[2]
+    return statistics.median(times)
 
 
 def bandwidth(load: Workload) -> float:
@@ -169,10 +173,34 @@ def decoder_step(kind: str, load: Workload) -> Callable[[], None]:
     return step
 
 
+def eager_step_seconds(kind: str, load: Workload) -> float:
+    """One token of a stock model's `generate`, which starts every kernel from Python."""
+    sizes = {"hidden_size": load.hidden, "intermediate_size": load.mlp, "num_hidden_layers": load.layers}
+    heads = {"num_attention_heads": load.heads, "num_key_value_heads": load.kv_heads}
+    config = LlamaConfig(vocab_size=load.vocabulary, eos_token_id=None, **sizes, **heads)
+    state = {
+        name: make_weight(kind, tuple(each.shape), load.device) if each.dim() == 2 else torch.ones(each.shape)
+        for name, each in build_skeleton(config).named_parameters()
+    }
+    model = build_model(config, state, torch.bfloat16, load.device)
+    prompt, times = torch.zeros(1, 1, dtype=torch.int64, device=load.device), []
+    for _ in range(4):
+        begin = time.perf_counter()
+        model.generate(prompt, max_new_tokens=EAGER_TOKENS, do_sample=False).tolist()
+        times.append(time.perf_counter() - begin)
+    return statistics.median(times[1:]) / EAGER_TOKENS
+
+
 def print_generation(kind: str, load: Workload) -> None:
-    dense, packed = (seconds(decoder_step(each, load), load.device) for each in (DENSE, kind))
-    print(f"\nGeneration, {load.layers} layers of width {load.hidden}, after {load.context} tokens:")
-    print(f"{DENSE} {1 / dense:.1f} tokens/s, {kind} {1 / packed:.1f} tokens/s ({dense / packed:.2f}x)", flush=True)
+    print(f"\nGeneration, {load.layers} layers of width {load.hidden}:")
+    ways = {
+        f"CUDA graph, after {load.context} tokens": lambda each: seconds(decoder_step(each, load), load.device),
+        "transformers, eager": lambda each: eager_step_seconds(each, load),
+    }
+    for way, step_seconds in ways.items():
+        dense, packed = step_seconds(DENSE), step_seconds(kind)
+        rates = f"{DENSE} {1 / dense:.1f} tokens/s, {kind} {1 / packed:.1f} tokens/s"
+        print(f"{way}: {rates} ({dense / packed:.2f}x)", flush=True)
 
 
 def main() -> int:
