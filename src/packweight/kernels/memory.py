@@ -5,9 +5,11 @@ Most weights are smaller than a huge page, so they are laid side by side in larg
 """
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -57,3 +59,9 @@ def weight_memory(shape: Sequence[int]) -> Tensor:
     owner = np.ndarray(tuple(shape), np.uint8, slab, start)
     weakref.finalize(owner, slab.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
     return torch.from_numpy(owner)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes that loading's temporary copies leave in its heap, which can be a tenth of the model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

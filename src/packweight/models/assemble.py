@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from packweight.errors import PackweightError
+from packweight.kernels.memory import return_freed_memory
 from packweight.models.configs import explain_failure, model_class
 from packweight.models.equip import equip
 from packweight.models.parameters import pack_floats
@@ -69,6 +70,7 @@ def build_model(
     equip(model)
     if splitter:
         splitter.finish()
+    return_freed_memory()
     return model.eval()
 
 
