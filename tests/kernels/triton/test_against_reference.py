@@ -4,6 +4,7 @@ PACKWEIGHT_ALL_KERNELS=1 runs every test for every kind of weight.
 """
 
 import os
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import torch
 from support import EXACT_TOLERANCE, FAST_TOLERANCE, relative_error
 
+from packweight.formats.encode import encode
 from packweight.formats.matrix import PackedMatrix
 from packweight.formats.synthetic import KINDS, random_matrix
 from packweight.formats.tiling import arrange
@@ -123,12 +125,34 @@ def test_decoder_in_each_of_its_uses(kind):
     check_decoding("gather", weight(kind, 19, 250), torch.tensor([18, 0, 7, 16, 7]), torch.float32)
     check_product("linear", torch.randn(1, 250, dtype=HALF), matrix, None, False, mode="fast")
     check_product("linear", torch.randn(17, 250, dtype=HALF), matrix, None, False, mode="fast")
+    if not INTERPRETED:
+        check_product("linear", torch.randn(70, 250, dtype=HALF), matrix, None, False, mode="fast")
 
 
 @kinds("q4_k", "q8_0", "higgs3_p1", "higgs4_p2")
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (3, torch.float32), (3, torch.float16)])
 def test_the_fast_mode_in_the_other_types(kind, tokens, dtype):
     check_product("linear", torch.randn(tokens, 250, dtype=dtype), weight(kind, 16, 250), None, False, mode="fast")
+
+
+def test_small_scales_survive_in_float16():
+    matrix = arrange(encode(1e-5 * torch.randn(16, 256), "nf4"), tiled=True)
+    check_product("linear", 100 * torch.randn(1, 256, dtype=torch.float16), matrix, None, False, mode="fast")
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(3, HALF), (9, HALF), (3, torch.float32)])
+def test_nan_stays_in_its_row(tokens, dtype):
+    x = torch.randn(tokens, 256, dtype=dtype)
+    x[1, 77] = torch.nan
+    got = run("linear", x, weight("q4_k", 16, 256), None, False)
+    assert torch.equal(got.isnan(), x.isnan().any(1, keepdim=True).expand_as(got))
+
+
+@pytest.mark.parametrize("kind", ["nf4", "higgs4_p2"])
+def test_nan_in_a_table_is_not_rounded_away(kind):
+    matrix = weight(kind, 16, 256)
+    matrix.section("table")[5] = torch.nan
+    assert run("linear", torch.randn(1, 256, dtype=HALF), matrix, None, False).isnan().all()
 
 
 @kinds("q6_k", "nf4", "higgs3_p2")
@@ -162,6 +186,15 @@ def test_linear_with_bias(kind, tokens, rows, columns, tiled, dtype, transposed)
     check_product("linear", x, weight(kind, rows, columns, tiled=tiled), bias, transposed)
 
 
+@kinds("q4_k", "q5_0")
+@pytest.mark.parametrize("tokens", [9, 40, 130])
+def test_the_tiles_for_hopper(kind, tokens, monkeypatch):
+    if INTERPRETED:
+        monkeypatch.setattr(sys.modules["packweight.kernels.triton.gemm"], "capability", lambda device: 90)
+    x, bias = torch.randn(tokens, 512, dtype=HALF), torch.randn(144, dtype=HALF)
+    check_product("linear", x, weight(kind, 144, 512), bias, False, mode="fast")
+
+
 @pytest.mark.parametrize(("shape", "transposed"), [((16, 2100), False), ((528, 64), True)])
 def test_a_long_sum_is_split(shape, transposed):
     inputs, outputs = shape if transposed else shape[::-1]
@@ -193,7 +226,7 @@ def test_a_change_of_basis_decodes_in_several_parts(monkeypatch):
     [
         ([0, 1, 0, 1, 0], 16, False),
         ([0, 1, 0, 1, 0], 19, False),
-        ([9, 0, 2], 16, False),
+        ([9, 0, 0, 0, 1], 16, False),
         ([17, 0, 12], 16, False),
         ([0, 3, 1], 19, False),
         ([2, 0, 3], 19, True),

@@ -129,7 +129,11 @@ def test_no_register_spills_and_products_use_tensor_cores(compiled, kind, loop, 
     assert kernels
     for kernel in kernels.values():
         assert re.findall(r"STACK:(\d+)", dump(kernel, "-res-usage", tmp_path)) == ["0"]
-        assert kernel.metadata.shared <= 99 << 10  # all that consumer GPUs have
+        assert kernel.metadata.shared <= (227 if capability == 90 else 99) << 10  # 99 KiB is what consumer GPUs have
+        if capability == 90:  # the kernel before may still be running
+            before, wait, _ = dump(kernel, "-sass", tmp_path).partition("ACQBULK")
+            assert wait
+            assert not re.search("LDG|STG", before)
     if loop.startswith("skinny"):
         assert count(longest_loop(kernels["_skinny"], tmp_path), "HMMA")
     if loop.startswith("gemm"):

@@ -128,7 +128,7 @@ def bits_to_bytes(bits: tensor) -> tl.tuple:
 @triton.jit
 def joined(values: tl.tuple) -> tensor:
     """Tensors of one shape, side by side in a further dimension. Each thread joins its own values, so nothing moves."""
-    SHAPE: constexpr = values[0].shape + (len(values),)
+    SHAPE: constexpr = values[0].shape + (len(values),)  # noqa: RUF005 (Triton cannot unpack here)
     for _ in tl.static_range(constexpr(len(values).bit_length() - 1)):
         fewer: tl.tuple = ()
         for i in tl.static_range(len(values) // 2):

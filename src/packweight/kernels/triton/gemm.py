@@ -12,17 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
-from triton.language.target_info import current_target
 
 from packweight.formats.layout import ceil_div
 from packweight.kernels.triton.experts import Groups, find_tokens
 from packweight.kernels.triton.instructions import FULL_PRECISION, await_inputs, narrowed
-from packweight.kernels.triton.launch import launch, processors
+from packweight.kernels.triton.launch import capability, launch, processors
 from packweight.kernels.triton.operands import Form, Operand, Weight
 from packweight.kernels.triton.spans import decode_tile, find_rows, prefetch_spans
 from packweight.kernels.triton.tables import find_tables
 
-_PROGRAMS_PER_PROCESSOR = 3
 _FEWEST_STEPS = 4
 _SUM_BLOCK = 512
 _WARPS = 4
@@ -127,32 +125,31 @@ class Tile(NamedTuple):
     outputs: int
     depth: int
     stages: int
+    crowd: int = 3  # sums are split until each processor has about this many programs
 
 
-def _is_hopper() -> bool:
-    """Its tensor cores read activations from shared memory. Elsewhere, those of 128 tokens overflow the registers."""
-    target = current_target()
-    return target is not None and target.arch == 90
-
-
-def _tile(form: Form, dtype: torch.dtype, tokens: int, transposed: bool) -> Tile:
+def _tile(form: Form, x: Tensor, tokens: int, transposed: bool) -> Tile:
     """Three sizes serve every number of tokens. Each has at least one span of one row for each thread."""
-    if dtype == torch.float32 or not form.whole_tiles or form.is_bulky:
-        size = 16 if tokens <= 16 or dtype == torch.float32 else 64
+    if x.dtype == torch.float32 or not form.whole_tiles or form.is_bulky:
+        size = 16 if tokens <= 16 or x.dtype == torch.float32 else 64
         return Tile(size, 2 * form.span, 64, 1) if transposed else Tile(size, 64, 2 * form.span, 1)
     if tokens <= 16:  # memory bounds these, and copying each field through shared memory would only add barriers
-        return Tile(16, 256, 64, 1) if transposed else Tile(16, 64, 256, 1)
-    if tokens <= 64 or not _is_hopper():
-        return Tile(64, 128, 64, 2) if transposed else Tile(64, 64, 128, 2)
-    return Tile(128, 64, 128, 2)
+        return Tile(16, 256, 64, 1) if transposed else Tile(16, 64, 256, 1, crowd=4)
+    # Hopper's tensor cores read activations from shared memory. Elsewhere, larger tiles overflow the registers.
+    is_hopper = capability(x.device) == 90
+    if transposed:
+        return Tile(128, 64, 128, 2) if is_hopper and tokens > 64 else Tile(64, 128, 64, 2)
+    if not is_hopper:
+        return Tile(64, 64, 128, 2)
+    return Tile(64, 64, 256, 1) if tokens <= 64 else Tile(128, 64, 128, 3, crowd=2)
 
 
 def gemm(out: Tensor, x: Tensor, matrix: Operand, bias: Tensor | None, groups: Groups, transposed: bool) -> None:
     (tokens, inputs), outputs = x.shape, out.shape[1]
-    tile = _tile(matrix.form, x.dtype, ceil_div(tokens, groups.experts), transposed)
+    tile = _tile(matrix.form, x, ceil_div(tokens, groups.experts), transposed)
     slots, steps = groups.slots(tokens, tile.tokens), ceil_div(inputs, tile.depth)
     programs = slots * ceil_div(outputs, tile.outputs)
-    room = _PROGRAMS_PER_PROCESSOR * processors(x.device) // programs if groups.m_sizes is None else 1
+    room = tile.crowd * processors(x.device) // programs if groups.m_sizes is None else 1
     steps_each = ceil_div(steps, max(1, min(room, steps // _FEWEST_STEPS)))
     splits = ceil_div(steps, steps_each)
     target = out if splits == 1 else x.new_empty(splits * tokens, outputs, dtype=torch.float32)

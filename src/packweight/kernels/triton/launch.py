@@ -38,7 +38,9 @@ def launch(kernel: JITFunction, grid: tuple[int, int, int], out: Tensor, *argume
     key = (kernel.fn, device, _traits(out), *map(_traits, arguments), *options.values())
     if compiled := _compiled.get(key):
         return compiled[grid](out, *arguments)
-    early = {"launch_pdl": True} if capability() >= 90 else {}
+    early = {"launch_pdl": True} if capability(out.device) >= 90 else {}
+    if torch.version.hip:
+        options.pop("maxnreg", None)
     # Formats say where they round, so the only fused multiply-adds are those that are written as such.
     compiled = kernel[grid](out, *arguments, enable_fp_fusion=False, **early, **options)
     if len(_compiled) >= _MOST_REMEMBERED:
@@ -47,10 +49,18 @@ def launch(kernel: JITFunction, grid: tuple[int, int, int], out: Tensor, *argume
     return None
 
 
-def capability() -> int:
-    """Of the current device, such as 90. It is 0 for AMD's and in the interpreter."""
-    target = current_target()
+def capability(device: torch.device) -> int:
+    """Such as 90. It is 0 for AMD's devices and in the interpreter."""
+    if device.type == "cuda":
+        return _device_capability(device)
+    target = current_target()  # of a compilation without a GPU
     return target.arch if target is not None and target.backend == "cuda" else 0
+
+
+@functools.cache
+def _device_capability(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 0 if torch.version.hip else 10 * major + minor
 
 
 @functools.cache

@@ -4,12 +4,17 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from packweight.kernels.triton.fields import half, single
 from packweight.kernels.triton.instructions import PTX, narrowed, permute_bytes
 
 
 @triton.jit
 def halves(pair: tensor, DTYPE: constexpr) -> tl.tuple:
-    return pair.to(tl.uint16).to(DTYPE, bitcast=True), (pair >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+    if PTX:  # the assembler does not always see that a shift and a later join cancel
+        low, high = tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.int16, tl.int16), True, 1)
+    else:
+        low, high = pair.to(tl.uint16), (pair >> 16).to(tl.uint16)
+    return low.to(DTYPE, bitcast=True), high.to(DTYPE, bitcast=True)
 
 
 @triton.jit
@@ -33,9 +38,10 @@ def _twice(value: tensor, DTYPE: constexpr) -> tensor:
 def unpack_pair(pair: tensor, DTYPE: constexpr) -> tl.tuple:
     """Both halves as float32."""
     if DTYPE.is_bf16():
-        return (pair << 16).to(tl.float32, bitcast=True), (pair >> 16 << 16).to(tl.float32, bitcast=True)
+        low, high = single(pair << 16), single(pair >> 16 << 16)
     else:
-        return [each.to(tl.float32) for each in halves(pair, DTYPE)]
+        low, high = half(pair), half(pair >> 16)
+    return low, high
 
 
 @triton.jit
@@ -50,29 +56,24 @@ def _multiply_add(a: tensor, b: tensor, c: tensor, DTYPE: constexpr) -> tensor:
 
 
 @triton.jit
-def scaled_pairs(decoded: tl.tuple, DTYPE: constexpr, ONE: constexpr) -> tl.tuple:
+def scaled_pairs(decoded: tl.tuple, DTYPE: constexpr) -> tl.tuple:
     """The weights of a span of integer codes, with scales and offsets rounded to DTYPE."""
     codes, zero, scales, offsets, header = decoded
     GROUPS: constexpr = max(len(scales), len(header))
-    # A byte under 0x64 is the float16 1024 + byte. Under zeros, it is the bfloat16 byte * 2^-133.
+    # A byte under 0x64 is the float16 1024 + byte. Under zeros, it is the bfloat16 byte * 2^-133. One exact step makes
+    # either (byte - zero) / 64, which also keeps a small scale out of float16's subnormals.
     TOP: constexpr = 0 if DTYPE.is_bf16() else 0x64
-    unit = tl.cast(0x7F007F00 if DTYPE.is_bf16() else 0x3C003C00, tl.uint32)
-    centre = _twice(zero * -(2.0**-6) if DTYPE.is_bf16() else -1024.0 - zero, DTYPE)
+    unit = _twice(2.0**127 if DTYPE.is_bf16() else 1 / 64, DTYPE)
+    centre = _twice((zero if DTYPE.is_bf16() else 1024 + zero) * (-1 / 64), DTYPE)
     values: tl.tuple = ()
     for group in tl.static_range(GROUPS):
         scale = scales[group * len(scales) // GROUPS] if len(scales) > 0 else 1.0
         if len(header) > 0:
             scale *= header[group * len(header) // GROUPS]
         offset = offsets[group] if len(offsets) > 0 else 0.0
-        if ONE:
-            scale = _twice(scale * 2.0**93, DTYPE)
-            offset = _twice(tl.fma(unpack_pair(scale, DTYPE)[1], zero * -(2.0**-133), offset * 2.0**-40), DTYPE)
-        else:
-            scale = _twice(scale * 64 if DTYPE.is_bf16() else scale, DTYPE)
-            offset = _twice(offset, DTYPE)
+        scale, offset = _twice(scale * 64, DTYPE), _twice(offset, DTYPE)
         for i in tl.static_range(2 * group * len(codes) // GROUPS, 2 * (group + 1) * len(codes) // GROUPS):
             pair = permute_bytes(codes[i // 2], TOP, 0x4140 + 0x202 * (i % 2))
-            if not ONE:
-                pair = _multiply_add(pair, unit, centre, DTYPE)
+            pair = _multiply_add(pair, unit, centre, DTYPE)
             values += halves(_multiply_add(pair, scale, offset, DTYPE), DTYPE)
     return values

@@ -14,7 +14,7 @@ from packweight.formats.layout import ceil_div
 from packweight.kernels.triton.experts import Groups, find_tokens
 from packweight.kernels.triton.fields import joined
 from packweight.kernels.triton.instructions import await_inputs, narrowed, opaque
-from packweight.kernels.triton.launch import launch
+from packweight.kernels.triton.launch import launch, processors
 from packweight.kernels.triton.operands import Operand, Weight
 from packweight.kernels.triton.spans import decode_spans, find_rows, prefetch_spans, span_weights
 from packweight.kernels.triton.tables import find_tables
@@ -26,7 +26,7 @@ SKINNY_TOKENS = 8
 def _as_operand(values: tensor) -> tensor:
     """From [threads, lines, span] to [warps, 8 * lines, 4 * span], moving nothing.
 
-    The threads of a warp form 8 quads. A tensor core takes a line from each quad, and 2 values in turn from its threads.
+    A warp's threads form 8 quads. A tensor core takes a line from each quad, and 2 values in turn from its threads.
     Triton would take 4 or 8 if it saw how they were made, differently in each version.
     """
     WARPS: constexpr = values.shape[0] // 32
@@ -38,11 +38,11 @@ def _as_operand(values: tensor) -> tensor:
 
 @triton.jit
 def _activations(start: tensor, present: tensor, SPAN: constexpr) -> tensor:
-    """[threads, lines, span], in loads of 16 bytes so that each thread reads its own."""
+    """[threads, 1, span], in loads of 16 bytes so that each thread reads its own."""
     parts: tl.tuple = ()
     for column in tl.static_range(0, SPAN, 8):
         parts += (tl.load(start + column + tl.arange(0, 8)[None, :], present, other=0.0),)
-    return joined(parts).permute(0, 2, 1).reshape(start.shape[0], SPAN)
+    return joined(parts).permute(0, 2, 1).reshape(start.shape[0], 1, SPAN)
 
 
 @triton.jit(do_not_specialize=["tokens", "slots", "out_stride", "experts"])
@@ -59,16 +59,14 @@ def _skinny(
     m_sizes: tensor,
     experts: tensor,
     EXPERTS: constexpr,
-    TOKENS: constexpr,
     ROWS: constexpr,
     WARPS: constexpr,
     AHEAD: constexpr,
-    ONE: constexpr,
 ) -> None:
     DTYPE: constexpr = x.dtype.element_ty
     SPANS: constexpr = 4 * WARPS
     RUN: constexpr = ROWS // 8
-    expert, first, stop = find_tokens(tl.program_id(0) % slots, tokens, m_sizes, experts, TOKENS, EXPERTS)
+    expert, first, stop = find_tokens(tl.program_id(0) % slots, tokens, m_sizes, experts, 8, EXPERTS)
     if first >= stop:
         return
     first_row = tl.program_id(0) // slots * ROWS
@@ -79,37 +77,27 @@ def _skinny(
     tables = find_tables(weight, expert, FORM)
     cursor = find_rows(weight, expert, first_row + quad[:, None] * RUN + tl.arange(0, RUN)[None, :], FORM)
     x += (first + quad) * weight.spans * FORM.span
-    sums = tl.zeros((WARPS, ROWS, TOKENS), tl.float32)
+    sums = tl.zeros((WARPS, ROWS, 8), tl.float32)
     for start in range(0, weight.spans, SPANS):
         prefetch_spans(weight, expert, first_row, start + AHEAD * SPANS, ROWS, SPANS, FORM)
         span = start + first_span
-        weights = span_weights(decode_spans(weight, tables, cursor, span[:, None], DECODER, FORM), FORM, DTYPE, ONE)
-        lines: tl.tuple = ()
-        for line in tl.static_range(0, TOKENS, 8):
-            present = (first + line + quad < stop) & (span < weight.spans)
-            lines += (
-                _activations((x + (line * weight.spans + span) * FORM.span)[:, None], present[:, None], FORM.span),
-            )
-        inputs = joined(lines).permute(0, 2, 1)
+        weights = span_weights(decode_spans(weight, tables, cursor, span[:, None], DECODER, FORM), FORM, DTYPE)
+        present = (first + quad < stop) & (span < weight.spans)
+        inputs = _activations((x + span * FORM.span)[:, None], present[:, None], FORM.span)
         sums = tl.dot(_as_operand(weights), _as_operand(inputs).permute(0, 2, 1), sums)
-    line, token = tl.arange(0, ROWS)[:, None], first + tl.arange(0, TOKENS)[None, :]
+    line, token = tl.arange(0, ROWS)[:, None], first + tl.arange(0, 8)[None, :]
     row, total = first_row + line % 8 * RUN + line // 8, tl.sum(sums, 0)
-    if ONE:
-        total *= 2.0**40
     if bias is not None:
         total += tl.load(bias + row, row < weight.rows).to(tl.float32)
     tl.store(out + token * out_stride + row, narrowed(total, DTYPE), (token < stop) & (row < weight.rows))
 
 
-def _shape(weight: Weight) -> tuple:
-    return 16, 8, 1, False, 128
-
-
 def skinny(out: Tensor, x: Tensor, matrix: Operand, bias: Tensor | None, groups: Groups) -> None:
     """`x` is of a 16-bit type, is aligned to 16 bytes and has the stored columns."""
-    tokens = x.shape[0]
-    size = 8 if tokens <= 8 * groups.experts else 16
-    (rows, warps, ahead, one, registers), slots = _shape(matrix.weight), groups.slots(tokens, size)
-    grid = (slots * ceil_div(matrix.weight.rows, rows), 1, 1)
-    sizes = (tokens, slots, out.stride(0), *groups.arguments(), size, rows, warps, ahead, one)
-    launch(_skinny, grid, out, x, bias, *matrix, *sizes, num_warps=warps, num_stages=1, maxnreg=registers)
+    tokens, rows = x.shape[0], matrix.weight.rows
+    slots = groups.slots(tokens, SKINNY_TOKENS)
+    # With 72 registers, all the programs of an MLP's tall weight are on the device at once.
+    warps, ahead, registers = (4, 1, 72) if slots * rows >= 64 * processors(x.device) else (8, 2, 128)
+    sizes = (tokens, slots, out.stride(0), *groups.arguments(), 16, warps, ahead)
+    options = {"num_warps": warps, "num_stages": 1, "maxnreg": registers if groups.m_sizes is None else 128}
+    launch(_skinny, (slots * ceil_div(rows, 16), 1, 1), out, x, bias, *matrix, *sizes, **options)

@@ -100,12 +100,12 @@ def span_values(decoded: tl.tuple, FORM: constexpr) -> tl.tuple:
 
 
 @triton.jit
-def span_weights(decoded: tl.tuple, FORM: constexpr, DTYPE: constexpr, ONE: constexpr = False) -> tensor:
+def span_weights(decoded: tl.tuple, FORM: constexpr, DTYPE: constexpr) -> tensor:
     """The weights of decode_spans, with a last dimension for the columns of a span."""
     if FORM.exact or DTYPE.is_fp32() or len(decoded[0]) == FORM.span:
         weights = narrowed(joined(span_values(decoded, FORM)), DTYPE)
     else:
-        weights = joined(scaled_pairs(decoded, DTYPE, ONE))
+        weights = joined(scaled_pairs(decoded, DTYPE))
     return weights
 
 

@@ -8,6 +8,8 @@ from packweight.kernels.triton.fields import Tables, single
 from packweight.kernels.triton.instructions import permute_bytes
 from packweight.kernels.triton.operands import Weight
 
+_SIZE = constexpr(0x7FFFFFFF)
+
 
 @triton.jit
 def _step(peak: tensor) -> tensor:
@@ -41,9 +43,9 @@ def _single_levels(table: tensor, COUNT: constexpr) -> tl.tuple:
 def _pair_levels(table: tensor, COUNT: constexpr) -> tl.tuple:
     """One tensor with two levels in each element."""
     place = table + 2 * tl.arange(0, COUNT // 2)
-    first, second = single(tl.load(place)), single(tl.load(place + 1))
-    step = _step(tl.max(tl.maximum(tl.abs(first), tl.abs(second))))
-    return (_two_levels(first, second, step).to(tl.uint16),), step
+    first, second = tl.load(place), tl.load(place + 1)
+    step = _step(single(tl.max(tl.maximum(first & _SIZE, second & _SIZE))))  # as integers, so that a NaN wins
+    return (_two_levels(single(first), single(second), step).to(tl.uint16),), step
 
 
 @triton.jit

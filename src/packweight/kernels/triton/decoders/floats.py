@@ -4,13 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from packweight.kernels.triton.fields import (
-    Cursor,
-    Tables,
-    half,
-    single,
-    words,
-)
+from packweight.kernels.triton.fields import Cursor, Tables, single, words
+from packweight.kernels.triton.pairs import unpack_pair
 
 
 @triton.jit
@@ -20,10 +15,8 @@ def unpack_floats(source: tl.tuple, TYPE: constexpr) -> tl.tuple:
     for i in tl.static_range(len(source)):
         if TYPE.is_fp32():
             values += (single(source[i]),)
-        elif TYPE.is_fp16():
-            values += (half(source[i]), half(source[i] >> 16))
         else:
-            values += (single(source[i] << 16), single(source[i] >> 16 << 16))
+            values += unpack_pair(source[i], TYPE)
     return values
 
 

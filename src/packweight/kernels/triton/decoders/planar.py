@@ -45,19 +45,20 @@ def _looked_up(block: Cursor, tables: Tables, BITS: constexpr, VALUES: constexpr
 @triton.jit
 def _from_table(block: Cursor, tables: Tables, BITS: constexpr) -> tl.tuple:
     if len(tables.levels) == 0:
-        return _looked_up(block, tables, BITS, 1)
+        decoded = _looked_up(block, tables, BITS, 1)
     elif BITS == 4:
-        return sixteen_levels(words(block, 0, 4), tables.levels), 128.0, (tables.step,), ()
+        decoded = sixteen_levels(words(block, 0, 4), tables.levels), 128.0, (tables.step,), ()
     else:
         indices = [permute_bytes(codes | codes >> 4, 0, 0x20) for codes in _codes(block, BITS)]
         codes = [permute_bytes(tables.levels[0], tables.levels[BITS - 2], index) for index in indices]
-        return codes, 128.0, (tables.step,), ()
+        decoded = codes, 128.0, (tables.step,), ()
+    return decoded
 
 
 @triton.jit
 def _from_pairs(block: Cursor, tables: Tables, BITS: constexpr) -> tl.tuple:
     if len(tables.levels) == 0:
-        return _looked_up(block, tables, BITS, 2)
+        decoded = _looked_up(block, tables, BITS, 2)
     else:
         codes = _codes(block, BITS)
         each: tl.tuple = ()
@@ -69,7 +70,8 @@ def _from_pairs(block: Cursor, tables: Tables, BITS: constexpr) -> tl.tuple:
         fours: tl.tuple = ()
         for i in tl.static_range(0, 32, 2):
             fours += (permute_bytes(pairs[i], pairs[i + 1], 0x5410),)
-        return fours, 128.0, (tables.step,), ()
+        decoded = fours, 128.0, (tables.step,), ()
+    return decoded
 
 
 @triton.jit
