@@ -10,11 +10,7 @@ from packweight.kernels.triton.instructions import PTX, narrowed, permute_bytes
 
 @triton.jit
 def halves(pair: tensor, DTYPE: constexpr) -> tl.tuple:
-    if PTX:  # the assembler does not always see that a shift and a later join cancel
-        low, high = tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (tl.int16, tl.int16), True, 1)
-    else:
-        low, high = pair.to(tl.uint16), (pair >> 16).to(tl.uint16)
-    return low.to(DTYPE, bitcast=True), high.to(DTYPE, bitcast=True)
+    return pair.to(tl.uint16).to(DTYPE, bitcast=True), (pair >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
 
 
 @triton.jit
@@ -63,7 +59,7 @@ def scaled_pairs(decoded: tl.tuple, DTYPE: constexpr) -> tl.tuple:
     # A byte under 0x64 is the float16 1024 + byte. Under zeros, it is the bfloat16 byte * 2^-133. One exact step makes
     # either (byte - zero) / 64, which also keeps a small scale out of float16's subnormals.
     TOP: constexpr = 0 if DTYPE.is_bf16() else 0x64
-    unit = _twice(2.0**127 if DTYPE.is_bf16() else 1 / 64, DTYPE)
+    unit = tl.cast(0x7F007F00 if DTYPE.is_bf16() else 0x24002400, tl.uint32)  # twice 2^127, or twice 1/64
     centre = _twice((zero if DTYPE.is_bf16() else 1024 + zero) * (-1 / 64), DTYPE)
     values: tl.tuple = ()
     for group in tl.static_range(GROUPS):
