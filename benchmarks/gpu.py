@@ -109,9 +109,9 @@ def seconds(work: Callable[[], object], device: str) -> float:
 
 def bandwidth(load: Workload) -> float:
     """Bytes per second that a large copy reads and writes."""
-    source = torch.zeros(load.rotated_bytes, dtype=torch.int32, device=load.device)
+    source = torch.rand(load.rotated_bytes, device=load.device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / seconds(lambda: torch.bitwise_not(source, out=target), load.device)
+    return 2 * source.nbytes / seconds(lambda: target.copy_(source), load.device)
 
 
 def time_products(kind: str, shape: tuple[int, int], load: Workload) -> tuple[int, list[float]]:
