@@ -1,6 +1,6 @@
 """The product with a few tokens, on tensor cores, in one launch.
 
-A program takes one or two tiles of rows, and its warps split the columns. Each thread decodes one span of a few rows,
+A program takes one tile of 16 rows, and its warps split the columns. Each thread decodes one span of two rows,
 which are just the values that its tensor core expects from it, once the columns are taken in another order. The
 activations are read in the same order, so nothing passes through shared memory until the warps add their sums.
 """
