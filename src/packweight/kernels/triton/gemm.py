@@ -78,24 +78,13 @@ def _gemm(
         if TRANSPOSED:
             prefetch_spans(weight, expert, (step + 1) * DEPTH, tile * SPANS, DEPTH, SPANS, FORM)
             span = tile * SPANS + tl.arange(0, SPANS)
-            left = decode_tile(
-                weight, tables, find_rows(weight, expert, depth[None, :], FORM), span, DECODER, FORM, x.dtype.element_ty
-            ).T
+            rows = find_rows(weight, expert, depth[None, :], FORM)
+            left = decode_tile(weight, tables, rows, span, DECODER, FORM, x.dtype.element_ty).T
         else:
             prefetch_spans(weight, expert, tile * OUTPUTS, (step + 1) * SPANS, OUTPUTS, SPANS, FORM)
             span = step * SPANS + tl.arange(0, SPANS)
-            left = _transpose_rows(
-                decode_tile(
-                    weight,
-                    tables,
-                    find_rows(weight, expert, output[None, :], FORM),
-                    span,
-                    DECODER,
-                    FORM,
-                    x.dtype.element_ty,
-                ),
-                RUN,
-            )
+            rows = find_rows(weight, expert, output[None, :], FORM)
+            left = _transpose_rows(decode_tile(weight, tables, rows, span, DECODER, FORM, x.dtype.element_ty), RUN)
         sums = tl.dot(left, right, sums, input_precision=PRECISION)
     if not TRANSPOSED:
         sums = _transpose_rows(sums, OUTPUTS // RUN)

@@ -59,7 +59,7 @@ def scaled_pairs(decoded: tl.tuple, DTYPE: constexpr) -> tl.tuple:
     # A byte under 0x64 is the float16 1024 + byte. Under zeros, it is the bfloat16 byte * 2^-133. One exact step makes
     # either (byte - zero) / 64, which also keeps a small scale out of float16's subnormals.
     TOP: constexpr = 0 if DTYPE.is_bf16() else 0x64
-    unit = tl.cast(0x7F007F00 if DTYPE.is_bf16() else 0x24002400, tl.uint32)  # twice 2^127, or twice 1/64
+    unit = tl.cast(0x7F007F00 if DTYPE.is_bf16() else 0x24002400, tl.uint32)  # 2^127 or 1/64, in each half
     centre = _twice((zero if DTYPE.is_bf16() else 1024 + zero) * (-1 / 64), DTYPE)
     values: tl.tuple = ()
     for group in tl.static_range(GROUPS):
