@@ -12,7 +12,7 @@ _INTERPRETED = constexpr(knobs.runtime.interpret)
 PTX = constexpr(not knobs.runtime.interpret and torch.version.hip is None)
 # Three bfloat16 hold all 24 bits of a float32, and six of their nine products give all of the result's.
 FULL_PRECISION = "ieee" if knobs.runtime.interpret else "bf16x6"
-BIAS = constexpr(32768.0)
+_BIAS = constexpr(32768.0)
 
 
 @triton.jit
@@ -37,8 +37,8 @@ def byte_of(word: tensor, BYTE: constexpr) -> tensor:
 
 
 @triton.jit
-def biased_byte(word: tensor, BYTE: constexpr) -> tensor:
-    """The float `BIAS + byte`. The byte is placed in the mantissa, because converting integers is slow."""
+def _biased_byte(word: tensor, BYTE: constexpr) -> tensor:
+    """The float `_BIAS + byte`. The byte is placed in the mantissa, because converting integers is slow."""
     # With the operands the other way round, the assembler reloads the selector before most uses.
     bits = permute_bytes(0x47000000, word, 0x3040 + 16 * BYTE) if PTX else (word >> 8 * BYTE & 255) << 8 | 0x47000000
     return bits.to(tl.float32, bitcast=True)
@@ -46,7 +46,7 @@ def biased_byte(word: tensor, BYTE: constexpr) -> tensor:
 
 @triton.jit
 def byte_as_float(word: tensor, BYTE: constexpr, zero: tensor) -> tensor:
-    return biased_byte(word, BYTE) - (BIAS + zero)
+    return _biased_byte(word, BYTE) - (_BIAS + zero)
 
 
 @triton.jit
