@@ -19,8 +19,8 @@ from stand_ins import write_stand_ins
 
 import packweight as pw
 from packweight import cli
+from packweight.architectures.table import ARCHITECTURES
 from packweight.benchmarks import child
-from packweight.models.gguf.architectures import ARCHITECTURES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from packweight.errors import PackweightError as PackweightError
 
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getattr__
+    from packweight.architectures.table import register_architecture as register_architecture
     from packweight.checkpoints.reading import load as load
     from packweight.checkpoints.reading import read_metadata as read_metadata
     from packweight.kernels.precision import precision as precision
     from packweight.models.fused import execution_path as execution_path
     from packweight.models.fused import fused_step as fused_step
-    from packweight.models.gguf.architectures import register_architecture as register_architecture
     from packweight.models.load_into import load_into as load_into
     from packweight.models.pretrained import from_pretrained as from_pretrained
     from packweight.models.saving import save as save
@@ -40,7 +40,7 @@ _HOMES = {
     "quantize": "tensor",
     "quantize_model": "quantizer.in_place",
     "read_metadata": "checkpoints.reading",
-    "register_architecture": "models.gguf.architectures",
+    "register_architecture": "architectures.table",
     "save": "models.saving",
 }
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from support import DATA, relative_error
 
 import packweight as pw
-from packweight.models.gguf import architectures
+from packweight.architectures import table
+from packweight.architectures.transforms import VALUE_HEAD_COLUMNS
 from packweight.models.gguf.config import export_metadata
-from packweight.models.gguf.transforms import VALUE_HEAD_COLUMNS
 from packweight.models.gguf.weights import export_tensors
 from packweight.models.pretrained import open_model
 
@@ -221,9 +221,9 @@ def test_transformers_own_options_get_a_way_out_before_anything_is_opened(option
 
 @pytest.fixture
 def registrations_undone():
-    listed = list(architectures.ARCHITECTURES)
+    listed = list(table.ARCHITECTURES)
     yield
-    architectures.ARCHITECTURES[:] = listed
+    table.ARCHITECTURES[:] = listed
 
 
 def test_an_unlisted_architecture_takes_a_config_or_an_entry(tmp_path, registrations_undone):

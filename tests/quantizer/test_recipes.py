@@ -2,7 +2,7 @@ import pytest
 from support import DATA
 
 import packweight as pw
-from packweight.models.gguf.matrices import is_matrix
+from packweight.architectures.matrices import is_matrix
 from packweight.quantizer.recipes import plan_formats, recipe_name
 
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from packweight.architectures.sizes import head_size, layer_config
 from packweight.benchmarks.child import in_child
 from packweight.benchmarks.llama import LlamaSide
 from packweight.benchmarks.machine import cpu_limits, peak_memory
 from packweight.benchmarks.timing import compare
 from packweight.benchmarks.workload import Workload, some_tokens
 from packweight.errors import PackweightError
-from packweight.models.configs import head_size, layer_config
 from packweight.models.continuation import Continuation, context_limit
 
 if TYPE_CHECKING:

@@ -53,12 +53,3 @@ def explain_failure(config: Any, error: Exception) -> str:
     missing = error.args[0] if isinstance(error, KeyError) and error.args else None
     keys = [key for key, value in vars(config.get_text_config()).items() if isinstance(value, str) and value == missing]
     return f"transformers knows no {keys[0]} {missing!r:.80}" if keys else str(error)
-
-
-def layer_config(config: Any, layer: int) -> Any:
-    """The config as one layer sees it."""
-    return config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
-
-
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

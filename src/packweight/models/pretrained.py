@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from packweight.models.device_map import DeviceMap, MaxMemory, main_device, spre
 from packweight.models.folder.config import read_generation_config
 from packweight.models.folder.reading import read_model
 from packweight.models.gguf.config import read_config
-from packweight.models.gguf.vocabulary import stop_tokens
+from packweight.models.gguf.generation import read_generation_config as read_gguf_generation
 from packweight.models.gguf.weights import read_weights
 from packweight.models.placement import Device, resolve_device, resolve_dtype
 
@@ -104,17 +103,7 @@ class StoredModel:
     def generation_config(self) -> Any:
         if isinstance(self.checkpoint, FolderCheckpoint):
             return read_generation_config(self.checkpoint)
-        generation = transformers.GenerationConfig.from_model_config(self.config)
-        try:
-            stops = stop_tokens(self.checkpoint.metadata, getattr(self.config, "vocab_size", 0))
-        except PackweightError as error:
-            raise PackweightError(f"{self.checkpoint.path} is damaged: {error}. Convert it again") from error
-        if stops:
-            generation.eos_token_id = stops if len(stops) > 1 else stops[0]
-            if generation.pad_token_id is None:
-                generation.pad_token_id = stops[0]
-        generation._from_model_config = False
-        return generation
+        return read_gguf_generation(self.checkpoint, self.config)
 
     def build(
         self,
@@ -161,9 +150,7 @@ def open_model(source: Source, config: Any = None, **hub: Any) -> StoredModel:
     if not isinstance(checkpoint, FolderCheckpoint):
         config, entry = read_config(checkpoint, given)
         return StoredModel(checkpoint, config, read_weights(checkpoint, entry, config))
-    if given is not None:
-        checkpoint.metadata = checkpoint.metadata | json.loads(given.to_json_string(use_diff=False))
-    return StoredModel(checkpoint, *read_model(checkpoint))
+    return StoredModel(checkpoint, *read_model(checkpoint, given))
 
 
 def _as_config(config: Any, hub: dict[str, Any]) -> Any:

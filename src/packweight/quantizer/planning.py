@@ -10,6 +10,7 @@ from packweight.formats.blocks import FLOAT_BLOCKS
 from packweight.formats.exl2.encode import MAX_INPUTS
 from packweight.formats.feedback import Calibration
 from packweight.formats.higgs import encode as higgs
+from packweight.models.folder.limits import kept_dense
 from packweight.quantizer.recipes import is_gguf, plan_formats
 from packweight.quantizer.weights import Weight
 from packweight.tensor import PackedTensor, quantize
@@ -40,6 +41,8 @@ class Plan(NamedTuple):
 
 
 def plan_model(model: nn.Module, weights: Mapping[str, Weight], format: str, options: Mapping[str, Any]) -> Plan:
+    dense = kept_dense(model, format)
+    weights = {name: weight for name, weight in weights.items() if name not in dense}
     shapes = {name: w.shape for name, w in weights.items() if w.kind != "convolution" or is_gguf(format)}
     ends = {weight.kind: name for name, weight in weights.items() if weight.kind in ("embedding", "head")}
     config: Any = getattr(model, "config", None)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from packweight.architectures.matrices import EMBEDDING
 from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.errors import PackweightError
 from packweight.formats.planar import FLOAT_TYPES
-from packweight.models.gguf.matrices import EMBEDDING
 from packweight.tensor import PackedTensor
 
 if TYPE_CHECKING:

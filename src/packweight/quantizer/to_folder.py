@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from packweight.architectures import comfy
 from packweight.checkpoints.folder.files import read_json
 from packweight.checkpoints.folder.writing import FolderWriter
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.errors import PackweightError
 from packweight.formats.planar import FLOAT_TYPES
-from packweight.models.gguf import comfy
 from packweight.quantizer import ranks
 from packweight.quantizer.budget import fit_tensors
 from packweight.quantizer.planning import Choice, pack

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from packweight.architectures import comfy
+from packweight.architectures.matrices import EMBEDDING, HEAD, is_matrix
 from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.checkpoints.gguf.file_types import file_type_keys
@@ -18,8 +20,6 @@ from packweight.errors import PackweightError
 from packweight.formats.encode import encode
 from packweight.formats.matrix import PackedMatrix
 from packweight.formats.planar import FLOAT_TYPES
-from packweight.models.gguf import comfy
-from packweight.models.gguf.matrices import EMBEDDING, HEAD, is_matrix
 from packweight.quantizer import ranks
 from packweight.quantizer.budget import fit_tensors
 from packweight.quantizer.planning import Choice
@@ -189,6 +189,7 @@ def _of_transformers(checkpoint: Checkpoint, own_names: bool = False) -> _Conten
     from packweight.models.assemble import build_skeleton
     from packweight.models.gguf.config import entry_for
     from packweight.models.gguf.export_model import export_model, tokenizer_keys
+    from packweight.models.gguf.generation import with_generation_config
     from packweight.quantizer.sources import checked_model
     from packweight.quantizer.weights import find_weights
 
@@ -198,6 +199,7 @@ def _of_transformers(checkpoint: Checkpoint, own_names: bool = False) -> _Conten
     unpacked = ((name, w.dequantize(torch.float32) if isinstance(w, PackedTensor) else w) for name, w in model.tensors)
     export = export_model(config, unpacked)
     keys = export.keys | {"general.name": _model_name(checkpoint.path)} | tokenizer_keys(config, checkpoint.path)
+    keys = with_generation_config(keys, model.generation_config(), config)
     if export.converted:
         content = _of_llama_cpp(keys, export.tensors, keys, tied=config.tie_word_embeddings)
         entry = entry_for(config)

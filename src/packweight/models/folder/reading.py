@@ -1,6 +1,7 @@
 """A folder's tensors as the parameters of its model. What is stored packed stays packed."""
 
 import functools
+import json
 import re
 from collections.abc import Callable, Iterator
 
@@ -23,8 +24,12 @@ from packweight.tensor import PackedTensor
 _OBSOLETE = re.compile(r".*(rotary(_pos)?_emb\.inv_freq|\.(attn|attention)\.(masked_)?bias|\.position_ids)")
 
 
-def read_model(checkpoint: FolderCheckpoint) -> tuple[PretrainedConfig, Iterator[tuple[str, Tensor]]]:
+def read_model(
+    checkpoint: FolderCheckpoint, given: PretrainedConfig | None = None
+) -> tuple[PretrainedConfig, Iterator[tuple[str, Tensor]]]:
     """The config, and the parameters in the model's order, each read when its turn comes. Tied copies are left out."""
+    if given is not None:
+        checkpoint.metadata = checkpoint.metadata | json.loads(given.to_json_string(use_diff=False))
     config = read_config(checkpoint)
     reader = _Reader(checkpoint, Skeleton(config))
     if reader.must_untie():

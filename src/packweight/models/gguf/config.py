@@ -7,13 +7,13 @@ from typing import Any
 
 import transformers
 
+from packweight.architectures.matrices import EMBEDDING, HEAD
+from packweight.architectures.record import Architecture, Facts, Values, layer_number
+from packweight.architectures.table import ARCHITECTURES, QWEN3, architecture_names
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
 from packweight.models.assemble import build_skeleton
 from packweight.models.configs import safe_settings
-from packweight.models.gguf.architectures import ARCHITECTURES, QWEN3, architecture_names
-from packweight.models.gguf.entry import Architecture, Facts, Values, layer_number
-from packweight.models.gguf.matrices import EMBEDDING, HEAD
 from packweight.models.gguf.vocabulary import token_id
 
 

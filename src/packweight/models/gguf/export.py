@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from packweight.architectures import comfy
 from packweight.checkpoints.gguf.writing import GGUFWriter
 from packweight.errors import PackweightError
-from packweight.models.gguf import comfy
 from packweight.tensor import PackedTensor
 
 

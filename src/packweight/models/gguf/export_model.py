@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packweight.architectures.matrices import is_matrix
+from packweight.architectures.record import Values, layer_number
+from packweight.architectures.table import ARCHITECTURES
 from packweight.checkpoints.gguf.file_types import commonest_type, file_type_keys
 from packweight.checkpoints.gguf.writing import GGUFWriter
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS
-from packweight.models.gguf.architectures import ARCHITECTURES
 from packweight.models.gguf.config import entry_for, export_metadata
-from packweight.models.gguf.entry import Values, layer_number
 from packweight.models.gguf.export_tokenizer import export_tokenizer
-from packweight.models.gguf.matrices import is_matrix
+from packweight.models.gguf.generation import with_generation_config
 from packweight.models.gguf.vocabulary import PREFIX
 from packweight.models.gguf.weights import export_tensors
 from packweight.models.parameters import state_without_copies
@@ -93,6 +94,7 @@ def save_model(model: Any, path: str | os.PathLike[str], tokenizer: Any) -> None
         if tokenizer is not None or not loaded:
             keys = {key: value for key, value in keys.items() if not key.startswith("tokenizer.")}
             keys |= tokenizer_keys(config, model.name_or_path, tokenizer)
+            keys = with_generation_config(keys, model.generation_config if model.can_generate() else None, config)
     except PackweightError as error:
         raise PackweightError(f"cannot write {path}: {error}") from error
     with GGUFWriter(path, keys) as writer:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from packweight.architectures.record import Values
 from packweight.errors import PackweightError
-from packweight.models.gguf.entry import Values
 from packweight.models.gguf.pre_tokenizers import PRE_TOKENIZERS
 from packweight.models.gguf.vocabulary import PREFIX, SPACE, TokenType
 

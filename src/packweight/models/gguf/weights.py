@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packweight.architectures.matrices import EMBEDDING, HEAD
+from packweight.architectures.record import Architecture, layer_number
+from packweight.architectures.rope import ROPE_TENSORS
+from packweight.architectures.sizes import head_size, layer_config
+from packweight.architectures.transforms import VALUE_HEAD_COLUMNS
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
-from packweight.models.configs import head_size, layer_config
 from packweight.models.gguf.config import entry_for
-from packweight.models.gguf.entry import Architecture, layer_number
-from packweight.models.gguf.matrices import EMBEDDING, HEAD
-from packweight.models.gguf.rope import ROPE_TENSORS
-from packweight.models.gguf.transforms import VALUE_HEAD_COLUMNS
 from packweight.models.parameters import pack_floats
 from packweight.tensor import PackedTensor
 

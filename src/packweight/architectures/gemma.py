@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from packweight.architectures.record import Facts, Rule, Values
+from packweight.architectures.rope import DIVISORS, read_divisors
+from packweight.architectures.rules import FULL, expert_width, rows_of
+from packweight.architectures.sizes import layer_config
 from packweight.errors import PackweightError
-from packweight.models.configs import layer_config
-from packweight.models.gguf.entry import Facts, Rule, Values
-from packweight.models.gguf.rope import DIVISORS, read_divisors
-from packweight.models.gguf.rules import FULL, expert_width, rows_of
 
 # The divisor that stops a pair from rotating.
 _STILL = 1e30

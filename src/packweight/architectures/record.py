@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from packweight.architectures.transforms import Transform
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
-from packweight.models.gguf.transforms import Transform
 
 Values = dict[str, Any]
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packweight.architectures.record import Facts, Rule, Values
+from packweight.architectures.sizes import head_size
 from packweight.errors import PackweightError
-from packweight.models.configs import head_size
-from packweight.models.gguf.entry import Facts, Rule, Values
 
 DIVISORS = "rope_freqs.weight"
 _LONG_ROPE_DIVISORS = {"short_factor": "rope_factors_short.weight", "long_factor": "rope_factors_long.weight"}

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from packweight.architectures import gemma, rules, transforms
+from packweight.architectures.record import Architecture
+from packweight.architectures.rope import ROPE, rope_by_layer_type
 from packweight.errors import PackweightError
-from packweight.models.gguf import gemma, rules, transforms
-from packweight.models.gguf.entry import Architecture
-from packweight.models.gguf.rope import ROPE, rope_by_layer_type
 
 
 def _variant(base: Architecture, name: str, model_type: str, **changes: Any) -> Architecture:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from packweight.architectures.record import Facts, Rule, Values
+from packweight.architectures.sizes import head_size
 from packweight.errors import PackweightError
-from packweight.models.configs import head_size
-from packweight.models.gguf.entry import Facts, Rule, Values
 
 _SLIDING, FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _USUAL_MROPE_SECTIONS = (11, 11, 10)
