@@ -5,18 +5,23 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test test-hub test-sanitized lint gpu
+.PHONY: demo test test-hub test-peers test-sanitized lint gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/packweight generate HuggingFaceTB/SmolLM2-135M-Instruct --format q8_0 --prompt "What is the capital of France?"
 
 # Waiting threads must sleep, or they take the cores from the other test process.
 test: $(VENV)/.development
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --dist worksteal -m "not hub"
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --dist worksteal -m "not hub and not peers"
 
 # These tests download a few small models.
 test-hub: $(VENV)/.development
 	$(BIN)/python -m pytest -m hub
+
+# The full sweeps of model types and settings, and the comparisons with llama.cpp, which is compiled on the first run.
+test-peers: $(VENV)/.development
+	$(PIP) llama-cpp-python
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --dist worksteal -m peers
 
 # Linux with GCC. The slow build has an environment of its own. Python itself leaks, and ASan needs libstdc++ early.
 SANITIZED_TESTS ?= tests/robustness tests/kernels/test_cpu.py tests/models/test_fused_step.py tests/formats
@@ -25,7 +30,7 @@ test-sanitized:
 	  $(MAKE) $(VENV)/sanitized/.development VENV=$(VENV)/sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	  $(VENV)/sanitized/bin/python -m pytest --capture=sys -m "not hub" $(SANITIZED_TESTS)
+	  $(VENV)/sanitized/bin/python -m pytest --capture=sys -m "not hub and not peers" $(SANITIZED_TESTS)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
