@@ -13,7 +13,10 @@ _WEIGHT_NAMES = (
     r"(diffusion_)?pytorch_model(-\d+-of-\d+)?\.bin",
 )
 _DESCRIPTION_NAMES = r"[^/]+\.(json|jinja|model|tiktoken)|(merges|vocab)\.txt|additional_chat_templates/[^/]+\.jinja"
-_GGUF_COMPANION = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+# Vision towers, draft models and importance matrices lie beside a model. Inside a name, the words of the last two
+# may be the model's own, so they only break a tie.
+_SIDECAR = re.compile(r"(?i:mmproj|^imatrix)|^(mtp|dflash|eagle3|dspark)-")
+_MAYBE_SIDECAR = re.compile(r"(?i:imatrix$)|[-._](imatrix|mtp|dflash|eagle3|dspark)([-._]|$)")
 
 
 def weight_names(names: list[str]) -> list[str]:
@@ -51,14 +54,19 @@ def choose_gguf(source: str, names: list[str], tag: str | None) -> list[str]:
         models.setdefault(shard["stem"] if shard else name.removesuffix(".gguf"), []).append(name)
     if not models:
         raise PackweightError(f"{source} holds no GGUF file{'' if tag else ', and no safetensors or PyTorch weights'}")
-    found = _matches(models, tag) if tag else list(models)
-    found = [stem for stem in found if not _GGUF_COMPANION.search(models[stem][0])] or found
+    wanted = list(models) if tag and _SIDECAR.search(PurePosixPath(tag).name) else _without(_SIDECAR, list(models))
+    found = _without(_MAYBE_SIDECAR, _matches({stem: models[stem] for stem in wanted}, tag) if tag else wanted)
     if len(found) == 1:
         return models[found[0]]
     choices = ", ".join(found or models)
     if not found:
         raise PackweightError(f"{source} has no GGUF file for {tag!r}; it has: {choices}")
     raise PackweightError(f"{source} holds several GGUF files; choose one as in '{source}:{found[0]}' from: {choices}")
+
+
+def _without(pattern: re.Pattern[str], stems: list[str]) -> list[str]:
+    """Less those whose file name has the pattern, unless all have it."""
+    return [stem for stem in stems if not pattern.search(PurePosixPath(stem).name)] or stems
 
 
 def _matches(models: dict[str, list[str]], tag: str) -> list[str]:
