@@ -188,8 +188,10 @@ def _of_llama_cpp(keys: dict[str, Any], tensors: Tensors, values: Mapping[str, A
 def _of_transformers(checkpoint: Checkpoint, own_names: bool = False) -> _Content:
     from packweight.models.assemble import build_skeleton
     from packweight.models.gguf.config import entry_for
-    from packweight.models.gguf.export_model import export_model, tokenizer_keys
+    from packweight.models.gguf.export_model import export_model
+    from packweight.models.gguf.export_tokenizer import tokenizer_keys
     from packweight.models.gguf.generation import with_generation_config
+    from packweight.models.tokenizer import find_tokenizer
     from packweight.quantizer.sources import checked_model
     from packweight.quantizer.weights import find_weights
 
@@ -198,7 +200,8 @@ def _of_transformers(checkpoint: Checkpoint, own_names: bool = False) -> _Conten
     # llama.cpp's form of a weight may move its columns, which packed ones cannot follow.
     unpacked = ((name, w.dequantize(torch.float32) if isinstance(w, PackedTensor) else w) for name, w in model.tensors)
     export = export_model(config, unpacked)
-    keys = export.keys | {"general.name": _model_name(checkpoint.path)} | tokenizer_keys(config, checkpoint.path)
+    keys = export.keys | {"general.name": _model_name(checkpoint.path)}
+    keys |= tokenizer_keys(config, find_tokenizer(checkpoint.path))
     keys = with_generation_config(keys, model.generation_config(), config)
     if export.converted:
         content = _of_llama_cpp(keys, export.tensors, keys, tied=config.tie_word_embeddings)

@@ -20,13 +20,12 @@ from packweight.checkpoints.gguf.writing import GGUFWriter
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS
 from packweight.models.gguf.config import entry_for, export_metadata
-from packweight.models.gguf.export_tokenizer import export_tokenizer
+from packweight.models.gguf.export_tokenizer import tokenizer_keys
 from packweight.models.gguf.generation import with_generation_config
-from packweight.models.gguf.vocabulary import PREFIX
 from packweight.models.gguf.weights import export_tensors
 from packweight.models.parameters import state_without_copies
 from packweight.models.pretrained import StoredModel, open_model
-from packweight.models.tokenizer import load_tokenizer
+from packweight.models.tokenizer import find_tokenizer
 from packweight.tensor import PackedTensor
 
 Tensors = Iterable[tuple[str, Tensor]]
@@ -60,20 +59,6 @@ def export_model(config: Any, tensors: Tensors) -> Export:
     return Export(keys | {"general.type": "model"}, converted(), True)
 
 
-def tokenizer_keys(config: Any, source: str | os.PathLike[str], tokenizer: Any = None) -> Values:
-    """Those of `tokenizer`, or else of the one that lies with `source`. A file can do without, with a warning."""
-    config = config.get_text_config()
-    if tokenizer is not None:
-        return export_tokenizer(tokenizer, config)
-    try:
-        if not source or not hasattr(config, "vocab_size"):
-            raise PackweightError("the model comes with none; pw.save takes one as tokenizer=")
-        return export_tokenizer(load_tokenizer(source, local_files_only=True), config)
-    except PackweightError as error:
-        warnings.warn(f"the GGUF file gets no tokenizer, so it takes token ids and not text: {error}", stacklevel=2)
-        return {PREFIX + "model": "none"}
-
-
 def save_model(model: Any, path: str | os.PathLike[str], tokenizer: Any) -> None:
     config, state = copy.deepcopy(model.config), state_without_copies(model)
     config.architectures = [type(model).__name__]
@@ -93,7 +78,7 @@ def save_model(model: Any, path: str | os.PathLike[str], tokenizer: Any) -> None
                 keys["config"] = config.to_json_string()
         if tokenizer is not None or not loaded:
             keys = {key: value for key, value in keys.items() if not key.startswith("tokenizer.")}
-            keys |= tokenizer_keys(config, model.name_or_path, tokenizer)
+            keys |= tokenizer_keys(config, find_tokenizer(model.name_or_path) if tokenizer is None else tokenizer)
             keys = with_generation_config(keys, model.generation_config if model.can_generate() else None, config)
     except PackweightError as error:
         raise PackweightError(f"cannot write {path}: {error}") from error

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,18 @@ _PROBE = (
     "cafe\u0301 \u00bd\u00b2 \u4e2d\u6587abc\u3002\u304b\u306a\uff0c\ud55c\uae00 "
     "\u0915\u093f\u0924\u093e\u092c\u0964 \U0001f999  "
 )
+
+
+def tokenizer_keys(config: Any, tokenizer: Any) -> Values:
+    """The keys for a model's tokenizer. A file can do without one, with a warning."""
+    if tokenizer is not None:
+        return export_tokenizer(tokenizer, config.get_text_config())
+    warnings.warn(
+        "the GGUF file gets no tokenizer, so it takes token ids and not text: the model comes with none; "
+        "pw.save takes one as tokenizer=",
+        stacklevel=2,
+    )
+    return {PREFIX + "model": "none"}
 
 
 def export_tokenizer(tokenizer: Any, config: Any) -> Values:

@@ -16,6 +16,10 @@ _USUAL_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"padding": 0, 
 _LONGEST_MERGED_TOKEN = 256  # finding a token's merges takes the square of its length
 
 
+def has_tokenizer(metadata: dict[str, Any]) -> bool:
+    return metadata.get(PREFIX + "model", "none") not in ("none", "no_vocab")
+
+
 def read_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerFast:
     try:
         return _build(checkpoint.metadata)
@@ -29,7 +33,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerFast:
 def _build(metadata: dict[str, Any]) -> PreTrainedTokenizerFast:
     kind = metadata.get(PREFIX + "model", "none")
     if kind not in _BUILDERS:
-        raise PackweightError("the file has none" if kind in ("none", "no_vocab") else f"the kind {kind!r} is unknown")
+        raise PackweightError(f"the kind {kind!r} is unknown" if has_tokenizer(metadata) else "the file has none")
     metadata = {f"{PREFIX}{role}_token_id": number for role, number in _USUAL_IDS.get(kind, {}).items()} | metadata
     vocabulary = Vocabulary.read(metadata)
     ids = {role: token_id(metadata, role, len(vocabulary.tokens)) for role in _ROLES.values()}
