@@ -131,14 +131,31 @@ def given_plans():
 
 
 @check()
+def layers_that_the_stock_plan_cannot_split():
+    narrow = saved_model("llama", "q8_0", intermediate_size=160)
+    _, split = assert_split_like_whole(narrow)
+    mlp = split.model.layers[0].mlp
+    assert [layer.weight.to_local().shape for layer in (mlp.up_proj, mlp.down_proj)] == [(80, 64), (32, 160)]
+    assert split.model.layers[0].self_attn.o_proj.weight.to_local().shape == (64, 32)
+    assert_split_like_whole(saved_model("llama", "q4_k_m", **WIDE | {"intermediate_size": 768}))
+    assert_split_like_whole(saved_model("llama", "q8_0", num_key_value_heads=1))
+    # Blocks that cross rows, and fewer experts than ranks.
+    assert_split_like_whole(saved_model("llama", "nf4", intermediate_size=43), most=1)
+    assert_split_like_whole(saved_model("mixtral", "int8", num_local_experts=1, num_experts_per_tok=1), most=1)
+
+
+@check()
 def impossible_splits():
     from peft import LoraConfig, get_peft_model
 
     blocks = saved_model("llama", "q4_k_m", **WIDE | {"intermediate_size": 768})
     heads = saved_model("llama", "q8_0", num_key_value_heads=1)
-    for path, reason in ((blocks, r"down_proj.*inside a q\d_k block of 256"), (heads, "1 attention heads")):
+    for path, plan, reason in (
+        (blocks, {"model.layers.*.mlp.down_proj": "rowwise"}, r"down_proj.*inside a q\d_k block of 256"),
+        (heads, {"model.layers.*.self_attn.k_proj": "colwise"}, "1 attention heads"),
+    ):
         with pytest.raises(pw.PackweightError, match=f'{reason}.*tp_plan="outputs"'):
-            pw.from_pretrained(path, tp_plan="auto")
+            pw.from_pretrained(path, tp_plan=plan)
         _, split = assert_split_like_whole(path, "outputs")
     with pytest.raises(pw.PackweightError, match="takes no adapter"):
         get_peft_model(split, LoraConfig(target_modules=["q_proj"]))

@@ -1,8 +1,10 @@
 """Reads a checkpoint as it is stored, without building a model."""
 
+import copy
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
+from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.checkpoints.source import Source, open_checkpoint
 
@@ -20,7 +22,8 @@ def load(source: Source, **hub: Any) -> dict[str, "Tensor"]:
         state: Any = OrderedDict((name, checkpoint.read(name)) for name in checkpoint.tensors)
     if isinstance(checkpoint, GGUFCheckpoint):
         state.gguf_keys = checkpoint.keys_to_save()
-    return state
+    # torch.save empties its file before it reads the tensors. Unlike cloning each, this keeps tied ones tied.
+    return copy.deepcopy(state) if isinstance(checkpoint, FolderCheckpoint) and checkpoint.is_pickled else state
 
 
 def read_metadata(source: Source, **hub: Any) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """A stock transformers model around given tensors. No weight is ever initialised, or held twice for long."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +10,27 @@ from transformers.pytorch_utils import Conv1D
 
 from packweight.errors import PackweightError
 from packweight.kernels.memory import return_freed_memory
+from packweight.models.computed import computed_tensors
 from packweight.models.configs import explain_failure, model_class
 from packweight.models.equip import equip
 from packweight.models.parameters import pack_floats
 from packweight.models.placement import Device, resolve_device, resolve_dtype
+from packweight.models.placer import (
+    Place,
+    assign,
+    find_places,
+    is_multiplied,
+    misfit,
+    reshaped,
+    stays_float32,
+    tied_names,
+    value_for,
+)
 from packweight.tensor import PackedTensor
 
 State = dict[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 _NAMES_SHOWN = 8
-# A smaller dense tensor is copied, so that a few norms do not keep a whole file mapped.
-_LARGEST_COPY = 1 << 22
-# No tensor backs the size of a buffer that the model computes, so a config could ask for any.
-MAX_COMPUTED_BYTES = 1 << 28
 
 
 class MisfitError(PackweightError):
@@ -44,29 +52,28 @@ def build_model(
     device = resolve_device(device)
     dtype = resolve_dtype(dtype, device)
     model = build_skeleton(config, dtype, **options)
-    places = model.state_dict(keep_vars=True)
+    places = find_places(model)
     splitter = split(model) if split else None
-    loaded: dict[str, Tensor] = {}
+    values: dict[str, Tensor] = {}
     unexpected = []
     for name, tensor in _drain(state) if isinstance(state, dict) else state:
-        if name in places:
-            kept_as = torch.float32 if _stays_float32(model, name, dtype) else places[name].dtype
-            tensor = _prepare(model, name, places[name], tensor, kept_as)
-            loaded[name] = _move(splitter.share(name, tensor) if splitter else tensor, places[name], kept_as, device)
+        if place := places.get(name):
+            widened = place.tensor.is_floating_point() and stays_float32(model, name, dtype)
+            kept_as = torch.float32 if widened else place.tensor.dtype
+            tensor = _fitted(model, name, place, tensor, kept_as)
+            values[name] = value_for(place, splitter.share(name, tensor) if splitter else tensor, kept_as, device)
         elif not is_disposable(model, name):
             unexpected.append(name)
         del tensor
-    _tie(model, loaded)
-    if (missing := [name for name in places if name not in loaded]) or unexpected:
+    _tie(model, places, values)
+    if (missing := [name for name in places if name not in values]) or unexpected:
         raise MisfitError(
-            f"the tensors do not make a {type(model).__name__}. Missing: {_some(missing)}. "
-            f"Unexpected: {_some(unexpected)}. Check that the files are complete and the config is theirs"
+            f"the tensors do not make a {type(model).__name__}. Missing: {some_of(missing)}. "
+            f"Unexpected: {some_of(unexpected)}. Check that the files are complete and the config is theirs"
         )
     # Only now have the config's sizes been checked against real tensors.
-    _compute_buffers(model, places.keys(), device)
-    for name, tensor in loaded.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, tensor)
+    buffers = unstored_buffers(model, places)
+    assign(model, values | {name: buffer.to(device) for name, buffer in buffers.items()})
     equip(model)
     if splitter:
         splitter.finish()
@@ -79,6 +86,13 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32, **options: A
     try:
         with torch.device("meta"):
             model = model_class(config)._from_config(config, dtype=dtype, **options)
+        # T5's encoder and decoder share their embedding even where the head is distinct: its config always ties.
+        shared = {
+            copy: source for copy, source in _embeddings(model).items() if copy not in model.all_tied_weights_keys
+        }
+        if shared and type(config).from_dict(config.to_dict()).tie_word_embeddings:
+            assign(model, {copy: model.get_parameter(source) for copy, source in shared.items()})
+            model.all_tied_weights_keys |= shared
     except Exception as error:  # a model's constructor fails in its own way at each bad size or option
         cause = explain_failure(config, error)
         raise MisfitError(f"transformers cannot build this {config.model_type} model: {cause}") from error
@@ -86,52 +100,19 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32, **options: A
     return model
 
 
-def _drain(state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    for name in list(state):
-        yield name, state.pop(name)
-
-
-def _prepare(model: Any, name: str, place: Tensor, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.shape != place.shape:
-        # libggml drops leading dimensions of size 1.
-        if tensor.dim() > place.dim() or (1,) * (place.dim() - tensor.dim()) + tuple(tensor.shape) != place.shape:
-            raise MisfitError(f"{name} has shape {list(tensor.shape)}, but the config asks for {list(place.shape)}")
-        tensor = tensor.reshape(place.shape)
-    if place.is_floating_point() and not tensor.is_floating_point():
-        raise MisfitError(f"{name} holds {tensor.dtype} values, where the model needs floating-point ones")
-    module = model.get_submodule(name.rpartition(".")[0])
-    is_weight = isinstance(place, nn.Parameter) and tensor.dim() > 1 and not name.endswith("bias")
-    if isinstance(tensor, PackedTensor):
-        if not is_weight or "Norm" in type(module).__name__:
-            tensor = tensor.dequantize(dtype)
-    elif is_weight and tensor.itemsize == 2 and tensor.dtype != dtype and _multiplies(model, module, tensor):
-        # Converting would double its size, or round it.
-        transposed = isinstance(module, Conv1D) or (tensor.dim() == 3 and getattr(module, "is_transposed", False))
-        tensor = pack_floats(tensor.mT).mT if transposed else pack_floats(tensor)
-    return tensor
-
-
-def _move(tensor: Tensor, place: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if isinstance(tensor, PackedTensor):
-        moved = cast(PackedTensor, tensor.to(device, dtype))
-        return nn.Parameter(moved.tiled(), requires_grad=False)
-    tensor = tensor.detach().to(device, dtype, copy=tensor.nbytes <= _LARGEST_COPY).contiguous()
-    return nn.Parameter(tensor, place.requires_grad) if isinstance(place, nn.Parameter) else tensor
-
-
-def _multiplies(model: Any, module: nn.Module, weight: Tensor) -> bool:
-    """Whether the module does with its weight only what kernels do. Position tables are often sliced instead."""
-    if isinstance(module, nn.Embedding):
-        return module.num_embeddings == getattr(model.config.get_text_config(), "vocab_size", None)
-    return isinstance(module, nn.Linear | Conv1D) or (weight.dim() == 3 and hasattr(module, "is_transposed"))
-
-
-def _stays_float32(model: Any, name: str, dtype: torch.dtype) -> bool:
-    """Models list the modules that overflow in float16, and those that need more than any 16 bits."""
-    listed = [*(model._keep_in_fp32_modules_strict or ())]
-    if dtype == torch.float16:
-        listed += model._keep_in_fp32_modules or ()
-    return any(f".{module}." in f".{name}." for module in listed)
+def unstored_buffers(skeleton: Any, stored: Collection[str]) -> dict[str, Tensor]:
+    """The buffers that no checkpoint holds, on the CPU."""
+    names = [name for name, _ in skeleton.named_buffers(remove_duplicate=False) if name not in stored]
+    try:
+        buffers = computed_tensors(skeleton, names)
+    except Exception as error:  # as with the constructor
+        raise MisfitError(f"the buffers of this {type(skeleton).__name__} cannot be computed: {error}") from error
+    if unset := [name for name in names if name not in buffers]:
+        raise MisfitError(
+            f"checkpoints do not store the buffers {some_of(unset)} of a {type(skeleton).__name__}, and transformers "
+            "leaves them unset or random; upgrade transformers"
+        )
+    return buffers
 
 
 def is_disposable(model: Any, name: str) -> bool:
@@ -140,43 +121,48 @@ def is_disposable(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns) or name in dict(model.named_buffers())
 
 
-def _tie(model: Any, loaded: dict[str, Tensor]) -> None:
-    """Gives each tied parameter that was not stored the very tensor of one that was."""
-    ties = model.all_tied_weights_keys
-    for target, source in list(ties.items()):
-        if target in loaded and source in loaded:
-            del ties[target]
-        elif target in loaded:
-            loaded[source] = loaded[target]
-    # An encoder and a decoder share their embedding even where the head is distinct.
-    shared = {target: source for target, source in (model._tied_weights_keys or {}).items() if "embed_tokens" in target}
-    for target, source in (shared | ties).items():
-        if source in loaded:
-            loaded.setdefault(target, loaded[source])
-
-
-def _compute_buffers(model: Any, stored: Iterable[str], device: torch.device) -> None:
-    """Fills the buffers that no checkpoint holds, such as RoPE's frequencies, by transformers' own initialisation."""
-    pending = []
-    for name, buffer in model.named_buffers(remove_duplicate=False):
-        if name not in stored:
-            if buffer.nbytes > MAX_COMPUTED_BYTES:
-                raise MisfitError(
-                    f"the config asks for {buffer.nbytes:,} bytes for {name}, and the limit is {MAX_COMPUTED_BYTES:,}; "
-                    "repair it, or ask for a shorter context with max_position_embeddings="
-                )
-            owner, _, attribute = name.rpartition(".")
-            pending.append(model.get_submodule(owner))
-            setattr(
-                pending[-1], attribute, torch.empty_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
-            )
-    # The innermost model knows how to initialise a module. Parameters are still on the meta device, and cost nothing.
-    owners = {module: part for part in model.modules() if hasattr(part, "_init_weights") for module in part.modules()}
-    with torch.no_grad():
-        for module in dict.fromkeys(pending):
-            owners[module]._init_weights(module)
-
-
-def _some(names: list[str]) -> str:
+def some_of(names: list[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more if names else "none"
+
+
+def _drain(state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    for name in list(state):
+        yield name, state.pop(name)
+
+
+def _fitted(model: Any, name: str, place: Place, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    tensor = reshaped(tensor, place)
+    if problem := misfit(name, tensor, place):
+        raise MisfitError(f"{problem}, which the config asks for")
+    if isinstance(tensor, PackedTensor):
+        return tensor if is_multiplied(place) else tensor.dequantize(torch.float32)
+    if tensor.is_floating_point() and tensor.itemsize == 2 and tensor.dtype != dtype and _has_kernels(model, place):
+        # Converting would double its size, or round it.
+        transposed = isinstance(place.owner, Conv1D) or getattr(place.owner, "is_transposed", False)
+        return pack_floats(tensor.mT).mT if transposed else pack_floats(tensor)
+    return tensor
+
+
+def _has_kernels(model: Any, place: Place) -> bool:
+    """Whether the module does with its weight only what kernels do. Position tables are often sliced instead."""
+    module = place.owner
+    if not is_multiplied(place):
+        return False
+    if isinstance(module, nn.Embedding):
+        return module.num_embeddings == getattr(model.config.get_text_config(), "vocab_size", None)
+    return isinstance(module, nn.Linear | Conv1D) or (place.tensor.dim() == 3 and hasattr(module, "is_transposed"))
+
+
+def _embeddings(model: Any) -> dict[str, str]:
+    """The embeddings of an encoder and a decoder, each with the table that it shares when weights are tied."""
+    return {copy: source for copy, source in (model._tied_weights_keys or {}).items() if "embed_tokens" in copy}
+
+
+def _tie(model: Any, places: dict[str, Place], values: dict[str, Tensor]) -> None:
+    """Gives each tied name that was not stored the very tensor of one that was. Those that were stored stay apart."""
+    for group in [*tied_names(model, places), *([source, copy] for copy, source in _embeddings(model).items())]:
+        if stored := next((name for name in group if name in values), None):
+            values |= {name: values[stored] for name in group if name in places and name not in values}
+    ties = model.all_tied_weights_keys
+    model.all_tied_weights_keys = {copy: of for copy, of in ties.items() if values.get(copy) is values.get(of)}

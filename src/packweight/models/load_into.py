@@ -1,6 +1,5 @@
 """Loads a checkpoint into any module, with its weights packed."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -8,13 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.source import Source, open_checkpoint
 from packweight.errors import PackweightError
 from packweight.formats.host import on_cpu
 from packweight.models.diffusion import renamed_for_diffusers
 from packweight.models.equip import equip
-from packweight.models.matching import Match, Slot, find_slots, match
+from packweight.models.matching import Match, match
 from packweight.models.placement import Device, resolve_device
+from packweight.models.placer import Place, assign, find_places, stays_float32, value_for
 from packweight.tensor import PackedTensor
 from packweight.tensor.packed import DTYPES
 from packweight.tensor.parts import flatten
@@ -22,8 +23,6 @@ from packweight.tensor.parts import flatten
 Module = TypeVar("Module", bound=nn.Module)
 
 KNOWN_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
-# Parameters that are added to activations, not multiplied with them, would be decoded whole at every use.
-_ADDED = re.compile("bias|table|modulation|pos_|position")
 
 
 @on_cpu()
@@ -52,33 +51,32 @@ def load_into(
         checkpoint, where, names, read = None, "the state dict", list(source), source.__getitem__
     else:
         checkpoint = open_checkpoint(source, **hub)
+        if isinstance(checkpoint, FolderCheckpoint):
+            checkpoint.refuse_adapter()
         where, names, read = str(checkpoint.path), list(checkpoint.tensors), checkpoint.read
-    slots = find_slots(module)
-    prefix = _choose_prefix(prefix, names, slots, where)
+    places = find_places(module)
+    prefix = _choose_prefix(prefix, names, places, where)
     state = {name.removeprefix(prefix): read(name) for name in names if name.startswith(prefix)}
     stored_names = {_storage(tensor): prefix + name for name, tensor in state.items()}
 
-    found = _best_match(module, slots, state, where)
+    found = _best_match(module, places, state, where)
     values: dict[int, Tensor] = {}
     for name, tensor in found.tensors.items():
         if id(tensor) not in values:
-            values[id(tensor)] = _prepare(tensor, slots[name], dtype, device, _stays_float32(module, name))
+            values[id(tensor)] = value_for(
+                places[name], tensor, *_dtype_and_device(module, name, places[name], dtype, device)
+            )
             if checkpoint and _storage(tensor) in stored_names:
                 checkpoint.release(stored_names[_storage(tensor)])
-    computed = _computed_buffers(module, slots, device)
-
-    for name, tensor in found.tensors.items():
-        setattr(slots[name].owner, slots[name].attribute, values[id(tensor)])
-    for name, buffer in computed.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(owner), attribute, buffer)
+    buffers = _unstored_buffers(module, places, device)
+    assign(module, {name: values[id(tensor)] for name, tensor in found.tensors.items()} | buffers)
     equip(module)
     return module
 
 
-def _choose_prefix(prefix: str | None, names: list[str], slots: dict[str, Slot], where: str) -> str:
+def _choose_prefix(prefix: str | None, names: list[str], places: dict[str, Place], where: str) -> str:
     if prefix is None:
-        foreign = [known for known in KNOWN_PREFIXES if not any(name.startswith(known) for name in slots)]
+        foreign = [known for known in KNOWN_PREFIXES if not any(name.startswith(known) for name in places)]
         return next((known for known in foreign if any(name.startswith(known) for name in names)), "")
     if prefix and not any(name.startswith(prefix) for name in names):
         starts = sorted({name.partition(".")[0] for name in names})[:20]
@@ -90,16 +88,16 @@ def _storage(tensor: Tensor) -> int:
     return (flatten(tensor.parts)[0][0] if isinstance(tensor, PackedTensor) else tensor).untyped_storage().data_ptr()
 
 
-def _best_match(module: nn.Module, slots: dict[str, Slot], state: dict[str, Tensor], where: str) -> Match:
+def _best_match(module: nn.Module, places: dict[str, Place], state: dict[str, Tensor], where: str) -> Match:
     state = {
         name: tensor.dequantize() if isinstance(tensor, PackedTensor) and tensor.dim() < 2 else tensor
         for name, tensor in state.items()
     }
-    best = match(module, slots, state)
+    best = match(module, places, state)
     notes: list[str] = []
     if best.missing:
         for renamed in renamed_for_diffusers(module, state, notes):
-            best = min(best, match(module, slots, renamed), key=Match.problem_count)
+            best = min(best, match(module, places, renamed), key=Match.problem_count)
             if not best.problem_count():
                 break
     if best.problem_count():
@@ -112,32 +110,18 @@ def _best_match(module: nn.Module, slots: dict[str, Slot], state: dict[str, Tens
     return best
 
 
-def _stays_float32(module: nn.Module, name: str) -> bool:
-    return any(part in name.split(".") for part in getattr(module, "_keep_in_fp32_modules", None) or ())
+def _dtype_and_device(module: nn.Module, name: str, place: Place, dtype: Any, device: Any) -> tuple[Any, Any]:
+    old = place.tensor
+    if dtype is None or not old.is_floating_point():
+        dtype = old.dtype
+    elif stays_float32(module, name, dtype):
+        dtype = torch.float32
+    return dtype, device or ("cpu" if old.is_meta else old.device)
 
 
-def _prepare(tensor: Tensor, slot: Slot, dtype: torch.dtype | None, device: Any, stays_float32: bool) -> Tensor:
-    old = slot.tensor
-    device = device or ("cpu" if old.is_meta else old.device)
-    dtype = old.dtype if dtype is None or not old.is_floating_point() else torch.float32 if stays_float32 else dtype
-    if isinstance(tensor, PackedTensor) and _multiplies(slot) and dtype in DTYPES:
-        packed: Any = tensor.to(device, dtype)
-        return nn.Parameter(packed.tiled())
-    dense = tensor.dequantize(torch.float32) if isinstance(tensor, PackedTensor) else tensor.detach()
-    dense = dense.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-    return nn.Parameter(dense, old.requires_grad) if isinstance(old, nn.Parameter) else dense
-
-
-def _multiplies(slot: Slot) -> bool:
-    is_matrix = isinstance(slot.tensor, nn.Parameter) and slot.tensor.dim() > 1
-    if not is_matrix or "Norm" in type(slot.owner).__name__ or _ADDED.search(slot.attribute):
-        return False
-    return slot.attribute == "weight" or len(slot.tensor) > 1
-
-
-def _computed_buffers(module: nn.Module, slots: dict[str, Slot], device: Any) -> dict[str, Tensor]:
+def _unstored_buffers(module: nn.Module, places: dict[str, Place], device: Any) -> dict[str, Tensor]:
     """Buffers that no checkpoint stores, such as rotary frequencies. Those left on the meta device are built again."""
-    buffers = {name: value for name, value in module.named_buffers(remove_duplicate=False) if name not in slots}
+    buffers = {name: value for name, value in module.named_buffers(remove_duplicate=False) if name not in places}
     if empty := [name for name, value in buffers.items() if value.is_meta]:
         rebuilt = _buffers_of_a_twin(module)
         if not rebuilt.keys() >= set(empty):

@@ -33,7 +33,7 @@ def share_of(weight: Tensor, dim: int, rank: int, ranks: int) -> Tensor:
     """One rank's share of a packed or dense tensor. If any rank cannot have its own, all get the same error."""
     edges = share_edges(weight.shape[dim], ranks)
     start, stop = edges[rank]
-    if obstacle := _obstacle(weight, dim, edges):
+    if obstacle := share_obstacle(weight, dim, edges):
         name = f"{weight.format} weight" if isinstance(weight, PackedTensor) else "tensor"
         raise PackweightError(
             f"a {name} of shape {list(weight.shape)} cannot be split among {ranks} ranks along dimension {dim}: "
@@ -46,7 +46,7 @@ def share_of(weight: Tensor, dim: int, rank: int, ranks: int) -> Tensor:
     return rows.slice_(weight, dim, start, stop)
 
 
-def _obstacle(weight: Tensor, dim: int, edges: list[tuple[int, int]]) -> str | None:
+def share_obstacle(weight: Tensor, dim: int, edges: list[tuple[int, int]]) -> str | None:
     if edges[-1][0] == edges[-1][1]:
         return "the last rank would get nothing"
     if not isinstance(weight, PackedTensor) or len(edges) == 1:

@@ -5,12 +5,13 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from packweight.checkpoints.folder.base import Scheme, StoredLayer
 from packweight.checkpoints.folder.files import StoredTensor, torch_name
-from packweight.checkpoints.folder.scheme import Layer, Scheme
 from packweight.errors import PackweightError
 from packweight.formats.layout import NESTED_MAP_SIZE, ceil_div
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from packweight.tensor import PackedTensor
@@ -23,14 +24,15 @@ _FLOAT32_MAX = 3.4028234663852886e38
 
 
 class Bitsandbytes(Scheme):
-    title = "bitsandbytes"
+    name, title, formats = "bnb", "bitsandbytes", _FORMATS
+    runs_in_transformers = True
     fields = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self._written: dict[str, Any] = {}
 
-    def claim(self, key: str, stored: Mapping[str, StoredTensor]) -> Layer | None:
+    def claim(self, key: str, stored: Mapping[str, StoredTensor]) -> StoredLayer | None:
         # The weight's own name is the stem, as a stack of experts has no ".weight".
         name, marked, _ = key.rpartition(_STATE_KEY)
         keys = {"quant_state": key}
@@ -40,9 +42,9 @@ class Bitsandbytes(Scheme):
                 return None
             keys = {}  # `describe` reports what is missing
         keys |= {"weight": name} | {field: f"{name}.{field}" for field in self.fields}
-        return Layer(name, {field: stored[key] for field, key in keys.items() if key in stored})
+        return StoredLayer(name, {field: stored[key] for field, key in keys.items() if key in stored})
 
-    def describe(self, layer: Layer) -> tuple[str, tuple[int, ...]]:
+    def describe(self, layer: StoredLayer) -> tuple[str, tuple[int, ...]]:
         state = _quant_state(layer)
         count = math.prod(state["shape"])
         blocks, nested = ceil_div(count, state["blocksize"]), "nested_blocksize" in state
@@ -59,7 +61,7 @@ class Bitsandbytes(Scheme):
             layer.field("nested_quant_map", ["f32"], [NESTED_MAP_SIZE])
         return state["quant_type"], tuple(state["shape"])
 
-    def read(self, layer: Layer) -> "PackedTensor":
+    def read(self, layer: StoredLayer) -> "PackedTensor":
         import torch
 
         from packweight.formats import bnb
@@ -109,12 +111,17 @@ class Bitsandbytes(Scheme):
         }
         return tensors
 
+    @staticmethod
+    def write_dense(tensor: "Tensor", dtype: "torch.dtype") -> "Tensor":
+        """transformers computes in the stored dtypes, whatever the config says."""
+        return tensor.to(dtype)
+
     def config_entries(self, dense_layers: list[str]) -> dict[str, Any]:
         settings = {"quant_method": "bitsandbytes", "load_in_4bit": True, "load_in_8bit": False, **self._written}
         return {"quantization_config": settings | {"llm_int8_skip_modules": dense_layers}}
 
 
-def _quant_state(layer: Layer) -> dict[str, Any]:
+def _quant_state(layer: StoredLayer) -> dict[str, Any]:
     field = layer.field("quant_state", ["u8"])
     try:
         state = json.loads(field.raw()) if field.nbytes <= _LONGEST_STATE else None
@@ -140,6 +147,3 @@ def _quant_state(layer: Layer) -> dict[str, Any]:
 
 def _is_power_of_two(value: object, smallest: int) -> bool:
     return type(value) is int and smallest <= value <= 4096 and value.bit_count() == 1
-
-
-SCHEME = Bitsandbytes

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from packweight.checkpoints.folder.base import Scheme, StoredLayer
 from packweight.checkpoints.folder.files import StoredTensor
-from packweight.checkpoints.folder.scheme import Layer, Scheme
 from packweight.errors import PackweightError
 
 if TYPE_CHECKING:
@@ -16,24 +16,24 @@ _SCALE_SUFFIX = "_scale"
 
 
 class ChatGlm(Scheme):
-    title = "ChatGLM"
+    name, title, formats = "chatglm", "ChatGLM", ("int8", "int4")
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self._written: set[str] = set()
         self._embedding_written = False
 
-    def claim(self, key: str, stored: Mapping[str, StoredTensor]) -> Layer | None:
+    def claim(self, key: str, stored: Mapping[str, StoredTensor]) -> StoredLayer | None:
         weight, scale = stored[key], stored.get(key + _SCALE_SUFFIX)
         if weight.dtype != "i8":
             return None
         if scale:
-            return Layer(key, {"weight": weight, "weight_scale": scale})
+            return StoredLayer(key, {"weight": weight, "weight_scale": scale})
         if self.config.get("quantization_bit") and key.endswith(".weight"):
-            return Layer(key, {"weight": weight})  # `describe` reports the missing scales
+            return StoredLayer(key, {"weight": weight})  # `describe` reports the missing scales
         return None
 
-    def describe(self, layer: Layer) -> tuple[str, tuple[int, ...]]:
+    def describe(self, layer: StoredLayer) -> tuple[str, tuple[int, ...]]:
         bits, shape = self.config.get("quantization_bit"), layer.field("weight").shape
         if type(bits) is not int or bits not in (4, 8):
             raise PackweightError(
@@ -45,7 +45,7 @@ class ChatGlm(Scheme):
         layer.field("weight_scale", ["f16", "bf16", "f32"], shape[:-1])
         return f"int{bits}", (*shape[:-1], shape[-1] * 8 // bits)
 
-    def read(self, layer: Layer) -> "PackedTensor":
+    def read(self, layer: StoredLayer) -> "PackedTensor":
         from packweight.formats import chatglm
         from packweight.tensor import PackedTensor
 
@@ -73,6 +73,3 @@ class ChatGlm(Scheme):
         if model_type != "chatglm":  # so that other loaders do not take the codes for floats without a word
             entries["quantization_config"] = {"quant_method": "chatglm"}
         return entries
-
-
-SCHEME = ChatGlm

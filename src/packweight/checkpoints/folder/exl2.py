@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from packweight.checkpoints.folder.base import Scheme, StoredLayer
 from packweight.checkpoints.folder.linear import linear_matrix
 from packweight.checkpoints.folder.padding import true_shape
-from packweight.checkpoints.folder.scheme import Layer, Scheme
 from packweight.errors import PackweightError
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from packweight.tensor import PackedTensor
@@ -20,17 +21,20 @@ _HEAD = "lm_head"
 
 
 class Exl2Scheme(Scheme):
-    title = "EXL2"
+    name, title, formats = "exl2", "EXL2", ("exl2",)
     marker = "q_weight"
     fields = ("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm", "q_perm")
     file_stem = "output"
+    packed_layers = ("Linear", "Conv1D")
+    split_layers = ("qkv_proj", "c_attn", "gate_up_proj")
+    llama_names = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self._bits = self._weights = 0
         self._head_bits = 16
 
-    def describe(self, layer: Layer) -> tuple[str, tuple[int, ...]]:
+    def describe(self, layer: StoredLayer) -> tuple[str, tuple[int, ...]]:
         words, outputs = layer.field("q_weight", ["i32"], [None, None]).shape
         (groups,) = layer.field("q_scale_max", ["f16"], [None]).shape
         (columns,) = layer.field("q_invperm", ["i32", "i64"], [None]).shape
@@ -43,10 +47,10 @@ class Exl2Scheme(Scheme):
         layer.field("q_groups", ["i16"], [2 * groups])
         return "exl2", (outputs, columns)
 
-    def padding(self, layer: Layer) -> tuple[int, int]:
+    def padding(self, layer: StoredLayer) -> tuple[int, int]:
         return _OUTPUT_MULTIPLE, 1
 
-    def read(self, layer: Layer) -> "PackedTensor":
+    def read(self, layer: StoredLayer) -> "PackedTensor":
         import torch
 
         from packweight.formats.exl2.stored import Stored, from_stored
@@ -78,10 +82,15 @@ class Exl2Scheme(Scheme):
 
         return F.pad(bias.half(), (0, -len(bias) % _OUTPUT_MULTIPLE))
 
+    @staticmethod
+    def write_dense(tensor: "Tensor", dtype: "torch.dtype") -> "Tensor":
+        """ExLlamaV2 computes in float16. A tensor that would overflow it is left as it is."""
+        if not tensor.is_floating_point() or tensor.is_meta:
+            return tensor
+        half = tensor.half()
+        return half if half.isfinite().all() else tensor
+
     def config_entries(self, dense_layers: list[str]) -> dict[str, Any]:
         bits = round(self._bits / max(self._weights, 1), 2)
         settings = {"quant_method": "exl2", "version": _VERSION, "bits": bits, "head_bits": self._head_bits}
         return {"quantization_config": settings}
-
-
-SCHEME = Exl2Scheme

@@ -1,14 +1,16 @@
 """The tensors of one safetensors or `.bin` file, as they are stored."""
 
+import ctypes
 import json
 import math
 import mmap
 import pickle
+import sys
 import zipfile
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from packweight.checkpoints.mapping import drop_pages, map_file
 from packweight.errors import PackweightError
@@ -53,6 +55,7 @@ class StoredTensor(ABC):
     dtype: str  # a key of TORCH_NAMES
     shape: tuple[int, ...]
     nbytes: int
+    is_pickled: ClassVar[bool] = False
 
     @abstractmethod
     def read(self) -> "Tensor":
@@ -90,6 +93,8 @@ class _MappedTensor(StoredTensor):
 @dataclass(frozen=True, eq=False)
 class _LoadedTensor(StoredTensor):
     tensor: "Tensor"
+    is_mapped: bool
+    is_pickled = True
 
     def read(self) -> "Tensor":
         return self.tensor.detach().contiguous()
@@ -98,6 +103,14 @@ class _LoadedTensor(StoredTensor):
         import torch
 
         return self.read().flatten().view(torch.uint8).numpy().tobytes()
+
+    def release(self) -> None:
+        """torch keeps its mapping to itself, so the pages are named by their addresses."""
+        if self.is_mapped and self.tensor.is_contiguous() and sys.platform == "linux":
+            start = self.tensor.data_ptr()
+            first, stop = start + -start % mmap.PAGESIZE, (start + self.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+            if stop > first:
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(stop - first), mmap.MADV_DONTNEED)
 
 
 def read_file(file: Path) -> dict[str, StoredTensor]:
@@ -164,11 +177,21 @@ def _read_safetensors(file: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
+def _can_be_mapped(file: Path) -> bool:
+    """torch swaps the bytes of a foreign byte order in place, and releasing the pages would undo that."""
+    if not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        records = [name for name in archive.namelist() if name.endswith("/byteorder")]
+        return all(archive.open(name).read(8) == sys.byteorder.encode() for name in records[:1])
+
+
 def _read_pickle(file: Path) -> dict[str, StoredTensor]:
     import torch
 
     try:
-        state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        mapped = _can_be_mapped(file)
+        state = torch.load(file, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         raise PackweightError(
             f"{file} is damaged or holds more than tensors, and code in a checkpoint is never run; "
@@ -189,5 +212,5 @@ def _read_pickle(file: Path) -> dict[str, StoredTensor]:
         room -= tensor.nbytes if plain and not tensor.is_contiguous() else 0
         if not isinstance(key, str) or dtype is None or room < 0:
             raise PackweightError(f"{file}: entry {key!r} is not a plain tensor; save a state dict of plain tensors")
-        tensors[key] = _LoadedTensor(file, key, dtype, tuple(tensor.shape), tensor.nbytes, tensor)
+        tensors[key] = _LoadedTensor(file, key, dtype, tuple(tensor.shape), tensor.nbytes, tensor, mapped)
     return tensors

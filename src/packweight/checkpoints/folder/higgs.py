@@ -9,9 +9,9 @@ from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+from packweight.checkpoints.folder.base import Scheme, StoredLayer
 from packweight.checkpoints.folder.files import StoredTensor
 from packweight.checkpoints.folder.linear import linear_matrix
-from packweight.checkpoints.folder.scheme import Layer, Scheme
 from packweight.errors import PackweightError
 from packweight.formats.higgs import flute
 from packweight.formats.higgs.settings import Settings
@@ -28,7 +28,8 @@ _REPAIR = "restore the checkpoint's config.json"
 
 
 class HiggsScheme(Scheme):
-    title = "HIGGS"
+    name, title, formats = "higgs", "HIGGS", ("higgs2", "higgs3", "higgs4", "higgs8")
+    packed_layers = ("Linear",)
     marker = "tables2"
     fields = ("weight", "scales", "tables", "tables2", "num_sms_packed")
 
@@ -38,16 +39,16 @@ class HiggsScheme(Scheme):
         self._tunings: dict[str, Any] = {}
         self._extended: dict[str, Any] = {}
 
-    def claim(self, key: str, stored: Mapping[str, StoredTensor]) -> Layer | None:
+    def claim(self, key: str, stored: Mapping[str, StoredTensor]) -> StoredLayer | None:
         if not key.endswith(".grid") or "packweight" not in self.settings:
             return super().claim(key, stored)
         stem = key.removesuffix("grid")
         if stem + "scales" not in stored:
             return None
         fields = {field: stored[stem + field] for field in ("weight", "scales", "grid") if stem + field in stored}
-        return Layer(stem[:-1] if stem[:-1] in self._extension_layers() else stem + "weight", fields)
+        return StoredLayer(stem[:-1] if stem[:-1] in self._extension_layers() else stem + "weight", fields)
 
-    def describe(self, layer: Layer) -> tuple[str, tuple[int, ...]]:
+    def describe(self, layer: StoredLayer) -> tuple[str, tuple[int, ...]]:
         if "grid" in layer.fields:
             layout, shape = self._describe_extended(layer)
             return layout.format, shape
@@ -64,10 +65,10 @@ class HiggsScheme(Scheme):
         layer.field("tables2", ["f16", scales.dtype], [2**bits, 2**bits, 2])
         return f"higgs{bits}", (outputs, columns)
 
-    def padding(self, layer: Layer) -> tuple[int, int]:
+    def padding(self, layer: StoredLayer) -> tuple[int, int]:
         return 1, 1 if "grid" in layer.fields else self._stored_settings().hadamard_size
 
-    def read(self, layer: Layer) -> "PackedTensor":
+    def read(self, layer: StoredLayer) -> "PackedTensor":
         from packweight.formats.higgs.matrix import assemble
         from packweight.formats.higgs.stored import from_stored
         from packweight.tensor import PackedTensor
@@ -79,14 +80,14 @@ class HiggsScheme(Scheme):
             matrix = assemble(layout, fields["weight"], fields["scales"], fields["grid"])
             return PackedTensor([matrix], shape, dtype)
         tuning = self._tuning(layer)
-        facts: dict[str, Any] = {
+        origin: dict[str, Any] = {
             "tuning": {key: tuning[key] for key in (*_DEFAULT_TUNING, "template_id") if key in tuning}
         }
         if "num_sms_packed" in fields:
             sms = int(layer.field("num_sms_packed", ["i32"], []).read())
-            facts = {"tuning": {"num_sms": sms, **facts["tuning"]}, "num_sms_packed": sms}
+            origin = {"tuning": {"num_sms": sms, **origin["tuning"]}, "num_sms_packed": sms}
         return PackedTensor(
-            [from_stored(fields, self._stored_settings(), self._tile_height(layer), facts)], dtype=dtype
+            [from_stored(fields, self._stored_settings(), self._tile_height(layer), origin)], dtype=dtype
         )
 
     def obstacle(self, name: str, weight: "PackedTensor", biased: bool) -> str | None:
@@ -123,10 +124,10 @@ class HiggsScheme(Scheme):
         matrix, prefix = linear_matrix(weight), name.removesuffix(".weight")
         assert matrix is not None
         self._written = settings = self._written or _flute_settings(matrix.layout)
-        tuning, facts = _tuning_of(matrix.layout), matrix.layout.origin_facts()
+        tuning, origin = _tuning_of(matrix.layout), matrix.layout.origin_facts()
         fields = to_stored(matrix, settings, flute.tile_height(settings.bits, tuning["template_id"]))
-        if "num_sms_packed" in facts:
-            fields["num_sms_packed"] = torch.tensor(facts["num_sms_packed"], dtype=torch.int32, device="cpu")
+        if "num_sms_packed" in origin:
+            fields["num_sms_packed"] = torch.tensor(origin["num_sms_packed"], dtype=torch.int32, device="cpu")
         self._tunings[prefix] = tuning | {
             "N": len(matrix.rows),
             "K": matrix.layout.stored_columns,
@@ -173,7 +174,7 @@ class HiggsScheme(Scheme):
             raise PackweightError(f"a HIGGS layer needs the quantization_config that it was saved with; {_REPAIR}")
         return Settings.parse(self.settings, flute.BITS)
 
-    def _tuning(self, layer: Layer) -> Mapping[str, Any]:
+    def _tuning(self, layer: StoredLayer) -> Mapping[str, Any]:
         """Empty for transformers 4.48, which recorded none."""
         tunings = self.settings.get("tune_metadata")
         if tunings is None or (not tunings and "num_sms_packed" in layer.fields):
@@ -183,7 +184,7 @@ class HiggsScheme(Scheme):
             raise PackweightError(f"tune_metadata gives no template_id for it, which fixes its layout; {_REPAIR}")
         return tuning
 
-    def _tile_height(self, layer: Layer) -> int:
+    def _tile_height(self, layer: StoredLayer) -> int:
         bits = self._stored_settings().bits
         return flute.tile_height(bits, self._tuning(layer).get("template_id", flute.DEFAULT_TEMPLATES[bits]))
 
@@ -192,7 +193,7 @@ class HiggsScheme(Scheme):
         layers = extension.get("layers") if isinstance(extension, Mapping) else None
         return layers if isinstance(layers, Mapping) else {}
 
-    def _describe_extended(self, layer: Layer) -> tuple[Layout, tuple[int, ...]]:
+    def _describe_extended(self, layer: StoredLayer) -> tuple[Layout, tuple[int, ...]]:
         extension = self.settings["packweight"]
         version = extension.get("version") if isinstance(extension, Mapping) else None
         if version != EXTENSION_VERSION:
@@ -222,6 +223,3 @@ def _flute_settings(layout: Layout) -> Settings:
 def _tuning_of(layout: Layout) -> dict[str, Any]:
     default = {**_DEFAULT_TUNING, "template_id": flute.DEFAULT_TEMPLATES[Settings.of(layout).bits]}
     return default | layout.origin_facts().get("tuning", {})
-
-
-SCHEME = HiggsScheme

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from packweight.formats.layout import ceil_div
 
 if TYPE_CHECKING:
-    from packweight.tensor import PackedTensor
+    from torch import Tensor
 
 # A pattern for the end of a layer's name, and the config keys that give its outputs and its inputs.
 _SIZE_KEYS = (
@@ -47,11 +47,11 @@ def true_shape(
     return padded
 
 
-def crop(weight: "PackedTensor", shape: tuple[int, ...]) -> "PackedTensor":
+def crop(weight: "Tensor", shape: tuple[int, ...]) -> "Tensor":
     """An untiled weight of one part, without the padding beyond `shape`."""
     from packweight.tensor import PackedTensor
 
-    if weight.shape == shape:
+    if weight.shape == shape or not isinstance(weight, PackedTensor):
         return weight
     (matrix,) = weight.parts
     layout, rows = replace(matrix.layout, columns=shape[-1]), matrix.rows[..., : shape[-2], :].contiguous()

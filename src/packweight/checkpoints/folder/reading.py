@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from packweight.checkpoints.base import Checkpoint, TensorInfo
+from packweight.checkpoints.folder.base import Scheme, StoredLayer
 from packweight.checkpoints.folder.files import StoredTensor, read_file, read_json
 from packweight.checkpoints.folder.padding import crop, true_shape
-from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, Layer, Scheme, scheme_class
+from packweight.checkpoints.folder.scheme import SCHEMES
 from packweight.checkpoints.folder.shards import weight_files
 from packweight.errors import PackweightError
 
@@ -30,12 +31,14 @@ class FolderCheckpoint(Checkpoint):
         self.metadata = read_json(self.folder / "config.json")
         self._check_method()
         self._plain = self._read_headers()
-        self._layers: dict[str, tuple[Scheme, Layer]] = {}
+        self.is_pickled = any(tensor.is_pickled for tensor in self._plain.values())
+        self._layers: dict[str, tuple[Scheme, StoredLayer]] = {}
         self.tensors = {}
-        schemes = [scheme_class(module)(self.metadata) for module in dict.fromkeys(SCHEME_OF_FORMAT.values())]
+        schemes = [scheme(self.metadata) for scheme in SCHEMES.values()]
         stored = dict(self._plain)
         for key, tensor in stored.items():
-            self.tensors[key] = TensorInfo(tensor.dtype, tensor.shape, tensor.nbytes)
+            if not any(scheme.flags and scheme.flags.fullmatch(key) for scheme in schemes):
+                self.tensors[key] = TensorInfo(tensor.dtype, tensor.shape, tensor.nbytes)
             if method := _FOREIGN_FIELDS.get(key.rpartition(".")[2]):
                 raise self._unsupported(method)
         for key in stored:
@@ -51,7 +54,7 @@ class FolderCheckpoint(Checkpoint):
             tensor = self._plain[name].read()
             return tensor if tensor.shape == shape else tensor[: shape[0]]  # the bias of a padded layer
         scheme, layer = self._layers[name]
-        with self._blaming(layer):
+        with self._naming_in_errors(layer):
             weight = crop(scheme.read(layer), shape)
         for field in layer.fields.values():  # the weight is a rearranged copy
             field.release()
@@ -60,6 +63,16 @@ class FolderCheckpoint(Checkpoint):
     def release(self, name: str) -> None:
         if name in self._plain:
             self._plain[name].release()
+
+    def refuse_adapter(self) -> None:
+        """transformers applies an adapter that lies beside the weights, so the folder is not the weights' model."""
+        if self.path.is_dir() and (self.path / "adapter_config.json").exists():
+            first, *others = weight_files(self.path)
+            way = "move the adapter_* files to a folder of their own" if others else f"give {first} as the source"
+            raise PackweightError(
+                f"{self.path} holds a peft adapter beside its weights, which would be left out. For the base model, "
+                f"{way}; `PeftModel.from_pretrained(model, folder)` then adds the adapter"
+            )
 
     def padding(self, name: str) -> tuple[int, int]:
         """The multiples to which the outputs and the inputs of an entry were padded."""
@@ -83,8 +96,8 @@ class FolderCheckpoint(Checkpoint):
                     )
         return stored
 
-    def _add_layer(self, scheme: Scheme, layer: Layer) -> None:
-        with self._blaming(layer):
+    def _add_layer(self, scheme: Scheme, layer: StoredLayer) -> None:
+        with self._naming_in_errors(layer):
             for field in layer.fields.values():
                 self._plain.pop(field.key, None)
                 self.tensors.pop(field.key, None)
@@ -114,7 +127,7 @@ class FolderCheckpoint(Checkpoint):
         )
 
     @contextlib.contextmanager
-    def _blaming(self, layer: Layer) -> Iterator[None]:
+    def _naming_in_errors(self, layer: StoredLayer) -> Iterator[None]:
         try:
             yield
         except PackweightError as error:

@@ -1,5 +1,7 @@
 """What a folder holds beside its weights: the config and the generation settings."""
 
+from typing import Any
+
 import transformers
 from transformers import GenerationConfig, PretrainedConfig
 
@@ -10,8 +12,9 @@ from packweight.models.chatglm.config import to_glm
 from packweight.models.configs import model_class, safe_settings
 
 
-def read_config(checkpoint: FolderCheckpoint) -> PretrainedConfig:
-    settings, file = checkpoint.metadata, checkpoint.folder / "config.json"
+def read_config(checkpoint: FolderCheckpoint, settings: dict[str, Any] | None = None) -> PretrainedConfig:
+    """From `settings` if they are given, and otherwise from the folder's own."""
+    settings, file = settings or checkpoint.metadata, checkpoint.folder / "config.json"
     if settings.get("model_type") == "chatglm":
         settings = to_glm(settings, checkpoint.folder)
     model_type = settings.get("model_type")

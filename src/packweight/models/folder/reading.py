@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,121 +12,186 @@ from transformers import PretrainedConfig
 
 from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.folder.padding import crop
+from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
 from packweight.errors import PackweightError
-from packweight.formats import bnb
 from packweight.formats.layout import ceil_div
 from packweight.models.chatglm import weights as chatglm
+from packweight.models.computed import computed_tensors
 from packweight.models.folder.config import read_config
-from packweight.models.folder.names import Skeleton, Spelling
+from packweight.models.folder.conversions import Conversion
+from packweight.models.folder.names import Pieces, Skeleton
+from packweight.models.folder.stacking import join_projections, stack_experts
+from packweight.models.folder.unused import leave_out
 from packweight.models.parameters import same_values
 from packweight.tensor import PackedTensor
-
-# Buffers that older versions saved and that models now compute.
-_OBSOLETE = re.compile(r".*(rotary(_pos)?_emb\.inv_freq|\.(attn|attention)\.(masked_)?bias|\.position_ids)")
 
 
 def read_model(
     checkpoint: FolderCheckpoint, given: PretrainedConfig | None = None
 ) -> tuple[PretrainedConfig, Iterator[tuple[str, Tensor]]]:
     """The config, and the parameters in the model's order, each read when its turn comes. Tied copies are left out."""
+    checkpoint.refuse_adapter()
     if given is not None:
-        checkpoint.metadata = checkpoint.metadata | json.loads(given.to_json_string(use_diff=False))
+        settings = json.loads(given.to_json_string(use_diff=False))
+        if isinstance(checkpoint.metadata.get("text_config"), dict) and "text_config" not in settings:
+            return _read_language_model(checkpoint, settings)
+        checkpoint.metadata = checkpoint.metadata | settings
     config = read_config(checkpoint)
     reader = _Reader(checkpoint, Skeleton(config))
-    if reader.must_untie():
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    return config, reader.parameters()
+    return config, reader.parameters(reader.drop_copies(config))
+
+
+def _read_language_model(checkpoint: FolderCheckpoint, settings: dict[str, Any]) -> tuple[PretrainedConfig, Any]:
+    """Only the whole multimodal model knows how its tensors are stored, so they are read as its own and renamed."""
+    config = read_config(checkpoint, settings)
+    whole = Skeleton(read_config(checkpoint, checkpoint.metadata | {"text_config": settings}))
+    part = Skeleton(config)
+    inner = (name for name, module in whole.modules.items() if type(module) is type(part.model.base_model))
+    if (start := next(inner, None)) is None:
+        raise PackweightError(
+            f"{checkpoint.path} holds a {type(whole.model).__name__}, which has no {config.model_type} model in it; "
+            "give its own config, or that config's text_config"
+        )
+    prefix = "" if part.model.base_model is part.model else f"{part.model.base_model_prefix}."
+    names = {name: f"{start}.{name.removeprefix(prefix)}" for name in part.shapes if name.startswith(prefix)}
+    heads = [name for name in whole.shapes if name not in names.values()]
+    names |= {
+        name: head for name in part.shapes.keys() - names.keys() for head in heads if f".{head}".endswith(f".{name}")
+    }
+    reader = _Reader(checkpoint, whole)
+    reader.narrow_to(part, names)
+    return config, reader.parameters(reader.drop_copies(config))
+
+
+class _Source(NamedTuple):
+    stored: list[str]  # the tensors that a parameter is made of
+    read: Callable[[], Tensor]
 
 
 class _Reader:
     def __init__(self, checkpoint: FolderCheckpoint, skeleton: Skeleton) -> None:
         self.checkpoint, self.skeleton = checkpoint, skeleton
-        # For each parameter, the stored tensors that it takes and how to read it.
-        self.sources: dict[str, tuple[list[str], Callable[[], Tensor]]] = {}
-        self.stored = {skeleton.model_name(name): name for name in checkpoint.tensors}
+        self.names, conversions = skeleton.model_names(checkpoint.tensors)
+        self.stored = {name: stored for stored, name in self.names.items()}
+        self.conversions = {name: each for each in conversions for name in self._targets(each)}
         find = self._find_chatglm if chatglm.holds_chatglm(checkpoint.metadata, checkpoint.tensors) else self._find
-        for name in skeleton.shapes:
-            find(name)
+        # By the names that are yielded, which are those of `self.model`.
+        self.sources = {
+            name: _Source(found.stored, functools.partial(self._read, name, found))
+            for name in skeleton.shapes
+            if (found := find(name))
+        }
+        used = {stored for source in self.sources.values() for stored in source.stored}
+        self.unused = {stored: name for stored, name in self.names.items() if stored not in used}
+        self.wanted = skeleton
+        self._fill_ties()
 
-    def must_untie(self) -> bool:
-        """Drops tied copies and returns False, unless one differs from its source, as EXL2's head does."""
-        sources = self.sources
-        for copy, source in self.skeleton.tied.items():
-            if copy in sources and source not in sources:
-                sources[source] = sources[copy]
-        copies = {copy: source for copy, source in self.skeleton.tied.items() if copy in sources}
-        distinct = [copy for copy, source in copies.items() if not self._same(copy, source)]
-        for copy, source in self.skeleton.tied.items():
-            if distinct and source in sources:  # untying unties all of them
-                sources.setdefault(copy, sources[source])
-            elif copy in sources:
-                sources[source] = (sources[source][0] + sources.pop(copy)[0], sources[source][1])
-        return bool(distinct)
+    def narrow_to(self, part: Skeleton, names: dict[str, str]) -> None:
+        """From now on yields the parameters of `part`, for each of which `names` has the whole model's name."""
+        self.sources = {name: self.sources[whole] for name, whole in names.items() if whole in self.sources}
+        self.wanted = part
+        self._fill_ties()
 
-    def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        used = {stored for names, _ in self.sources.values() for stored in names}
-        for name in self.skeleton.shapes:
+    def drop_copies(self, config: PretrainedConfig) -> list[str]:
+        """The names to yield. Unties the config if a copy differs from its source, as EXL2's head does."""
+        tied, sources = self.wanted.tied, self.sources
+        distinct = [copy for copy, of in tied.items() if copy in sources and not self._same(sources[copy], sources[of])]
+        if distinct:
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            tied = Skeleton(config).tied
+        return [name for name in self.wanted.shapes if name not in tied or name in distinct]
+
+    def parameters(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """What is missing is left for the caller to report."""
+        leave_out(self.checkpoint.path, self.skeleton.model, self.unused)
+        model = self.wanted.model
+        optional = [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
+        optional.append(r"\.num_batches_tracked$")
+        absent = [name for name in names if name not in self.sources and any(re.search(p, name) for p in optional)]
+        for name in names:
             if name in self.sources:
-                yield name, self._read(name)
-                for stored in self.sources[name][0]:
-                    self.checkpoint.release(stored)
-        for name, stored in self.stored.items():  # transformers converts these itself, or reports them
-            if stored not in used and not _OBSOLETE.fullmatch(stored):
-                yield name, self.checkpoint.read(stored)
+                yield name, self.sources[name].read()
+                self._release(self.sources[name])
+        yield from computed_tensors(model, absent).items()
 
-    def _same(self, copy: str, source: str) -> bool:
-        if self.sources[copy] is self.sources[source]:
-            return True
-        first, second = (self.checkpoint.tensors[self.sources[name][0][0]] for name in (copy, source))
-        return first == second and same_values(self._read(copy), self._read(source))
+    def _fill_ties(self) -> None:
+        """A tied parameter may be stored under any one of its names."""
+        pairs = list(self.wanted.tied.items())
+        for name, other in [*(pair[::-1] for pair in pairs), *pairs]:
+            if other in self.sources:
+                self.sources.setdefault(name, self.sources[other])
 
-    def _find(self, name: str) -> None:
-        if name in self.stored:
-            self.sources[name] = [self.stored[name]], functools.partial(self._read_whole, name)
-            return
-        for spelling in self.skeleton.spellings(name):
-            missing = [piece for piece in spelling.names if piece not in self.stored]
+    def _release(self, source: _Source) -> None:
+        for stored in source.stored:
+            self.checkpoint.release(stored)
+
+    def _same(self, one: _Source, other: _Source) -> bool:
+        first, second = (self.checkpoint.tensors[source.stored[0]] for source in (one, other))
+        same = one is other or (first == second and same_values(one.read(), other.read()))
+        self._release(one)
+        return same
+
+    def _targets(self, conversion: Conversion) -> list[str]:
+        if len(conversion.converter.target_patterns) == 1:
+            return [conversion.target]
+        shapes = {stored: self.checkpoint.tensors[stored].shape for stored in conversion.inputs}
+        try:
+            return list(conversion.run(self.skeleton.model, lambda stored: torch.empty(shapes[stored], device="meta")))
+        except PackweightError as error:
+            raise PackweightError(f"{self.checkpoint.path}: {error}") from error
+
+    def _find(self, name: str) -> _Source | None:
+        conversion = self.conversions.get(name)
+        if conversion is None and name in self.stored:
+            return _Source([self.stored[name]], functools.partial(self._read_whole, name))
+        # Our own stacking also copes with padding, and with experts whose scales are laid out differently.
+        if (conversion is None or conversion.stacks_experts) and (found := self._find_pieces(name)):
+            return found
+        if conversion is None:
+            return None
+        return _Source(list(conversion.inputs), lambda: conversion.run(self.skeleton.model, self.checkpoint.read)[name])
+
+    def _find_pieces(self, name: str) -> _Source | None:
+        for pieces in self.skeleton.ways_to_split(name):
+            missing = [piece for piece in pieces.names if piece not in self.stored]
             if not missing:
-                names = [self.stored[piece] for piece in spelling.names]
-                self.sources[name] = names, functools.partial(self._read_pieces, name, spelling)
-                return
-            if len(missing) < len(spelling.names):
+                stored = [self.stored[piece] for piece in pieces.names]
+                return _Source(stored, functools.partial(self._read_pieces, name, pieces))
+            if len(missing) < len(pieces.names) and not any(piece in self.skeleton.shapes for piece in pieces.names):
                 raise PackweightError(
                     f"{self.checkpoint.path} lacks {missing[0]!r}, a piece of {name!r}; "
                     "the checkpoint is incomplete, so fetch it again"
                 )
+        return None
 
-    def _find_chatglm(self, name: str) -> None:
+    def _find_chatglm(self, name: str) -> _Source | None:
         stored, third = chatglm.stored_name(name)
-        if stored not in self.checkpoint.tensors:
-            return
 
         def read() -> Tensor:
             tensor = self.checkpoint.read(stored)
             return tensor if third is None else chatglm.split_attention(tensor, third, self.checkpoint.metadata)
 
-        self.sources[name] = [stored], read
+        return _Source([stored], read) if stored in self.checkpoint.tensors else None
 
-    def _read(self, name: str) -> Tensor:
-        (stored, *_), read = self.sources[name]
+    def _read(self, name: str, source: _Source) -> Tensor:
+        stored, shape = source.stored[0], self.skeleton.shapes[name]
         try:
-            tensor, shape = read(), self.skeleton.shapes[name]
-            if tensor.shape != shape:
-                tensor = self._unpadded(stored, tensor, shape)
+            tensor = source.read()
+            return tensor if tensor.shape == shape else self._unpadded(stored, tensor, shape)
         except PackweightError as error:
             if repr(stored) in str(error):
                 raise
             raise PackweightError(f"{self.checkpoint.path}: tensor {stored!r}: {error}") from error
-        return tensor
 
     def _read_whole(self, name: str) -> Tensor:
         tensor = self.checkpoint.read(self.stored[name])
-        return tensor.mT if isinstance(tensor, PackedTensor) and self.skeleton.is_conv1d(name) else tensor
+        is_out_by_in = isinstance(tensor, PackedTensor) and tensor.format in SCHEME_OF_FORMAT
+        return tensor.mT if is_out_by_in and self.skeleton.is_conv1d(name) else tensor
 
-    def _read_pieces(self, name: str, spelling: Spelling) -> Tensor:
+    def _read_pieces(self, name: str, split: Pieces) -> Tensor:
         conv1d, is_stack = self.skeleton.is_conv1d(name), self.skeleton.is_stack(name)
         shape = self.skeleton.shapes[name][1:] if is_stack else self.skeleton.shapes[name]
-        rows, *inputs = shape[::-1] if conv1d or spelling.transposed else shape
+        rows, *inputs = shape[::-1] if conv1d or split.transposed else shape
 
         def matrix(piece: str, size: int) -> Tensor:
             stored = self.stored[piece]
@@ -136,13 +202,13 @@ class _Reader:
             return tensor.t() if conv1d and not isinstance(tensor, PackedTensor) else tensor
 
         # Each projection is stacked first, as gate and up may differ in layout.
-        projections = list(zip(*spelling.groups, strict=True))
+        projections = list(zip(*split.groups, strict=True))
         pieces = [
-            _stack([matrix(piece, size) for piece in names]) if spelling.stacked else matrix(names[0], size)
+            stack_experts([matrix(piece, size) for piece in names]) if split.stacked else matrix(names[0], size)
             for names, size in zip(projections, self.skeleton.split_sizes(rows, len(projections)), strict=True)
         ]
-        joined = _join(pieces, dim=1 if is_stack else 0)
-        return joined.mT if conv1d or spelling.transposed else joined
+        joined = join_projections(pieces, dim=1 if is_stack else 0)
+        return joined.mT if conv1d or split.transposed else joined
 
     def _unpadded(self, stored: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         """A tensor in the shape that the model gives it, if that differs only by what its format adds."""
@@ -162,22 +228,3 @@ class _Reader:
         raise PackweightError(
             f"its shape is {list(tensor.shape)}, but config.json gives it {list(shape)}; they are not of one model"
         )
-
-
-def _stack(experts: list[Tensor]) -> Tensor:
-    if len(shapes := {tuple(expert.shape) for expert in experts}) > 1:
-        raise PackweightError(f"it and the other experts differ in shape: {sorted(shapes)}")
-    matrices = [each.parts[0] for each in experts if isinstance(each, PackedTensor) and each.format in bnb.TABLES]
-    if len(matrices) == len(experts):
-        shape = experts[0].shape
-        alike = all(matrix.layout == matrices[0].layout and matrix.shape == shape for matrix in matrices)
-        if not alike and (stack := bnb.stack(matrices, shape)):
-            return PackedTensor([stack], (len(experts), *shape), experts[0].dtype)
-    return torch.stack(experts)
-
-
-def _join(pieces: list[Tensor], dim: int) -> Tensor:
-    shapes = [tuple(piece.shape) for piece in pieces]
-    if len({(len(shape), shape[:dim], shape[dim + 1 :]) for shape in shapes}) > 1 or len(shapes[0]) <= dim:
-        raise PackweightError(f"it cannot be joined with its neighbours, as their shapes are {shapes}")
-    return torch.cat(pieces, dim) if len(pieces) > 1 else pieces[0]

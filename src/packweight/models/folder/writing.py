@@ -7,21 +7,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PretrainedConfig
 
-from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
+from packweight.checkpoints.folder.base import Scheme
+from packweight.checkpoints.folder.chatglm import ChatGlm
+from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, SCHEMES
 from packweight.checkpoints.folder.writing import FolderWriter, plain_floats
 from packweight.errors import PackweightError
 from packweight.models.chatglm import weights as chatglm
 from packweight.models.chatglm.config import from_glm
 from packweight.models.configs import model_class
-from packweight.models.folder.names import Skeleton, Spelling
+from packweight.models.folder.names import Pieces, Skeleton
 from packweight.tensor import PackedTensor
-
-# These ecosystems pack nothing but the single matrices of linear layers.
-_LINEAR_ONLY = ("higgs", "exl2")
 
 
 class ModelWriter:
@@ -41,8 +39,9 @@ class ModelWriter:
         config = copy.deepcopy(config)
         config.architectures = [model_class(config).__name__]
         self._skeleton, self._generation_config = Skeleton(config), generation_config
-        self._scheme = SCHEME_OF_FORMAT.get(format or "", format)
-        self._chatglm = from_glm(config.to_dict()) if self._scheme == "chatglm" else None
+        self._scheme = SCHEMES[SCHEME_OF_FORMAT[format]] if format in SCHEME_OF_FORMAT else Scheme
+        self._stored = self._skeleton.rules.write(self._skeleton.shapes)
+        self._chatglm = from_glm(config.to_dict()) if self._scheme is ChatGlm else None
         self._attention: dict[str, dict[int, Tensor]] = {}
         self._writer = writer = FolderWriter(path, self._chatglm or json.loads(config.to_json_string()), extended)
         names, layer = self._skeleton.shapes, self._stored_layer
@@ -70,19 +69,21 @@ class ModelWriter:
 
     def add(self, name: str, tensor: Tensor) -> None:
         dtype, tensor = tensor.dtype, plain_floats(tensor.detach())
-        if self._scheme == "bnb":  # transformers then computes in the stored dtypes, whatever the config says
-            tensor = tensor.to(dtype)
+        if not isinstance(tensor, PackedTensor):
+            tensor = self._scheme.write_dense(tensor, dtype)
         if self._chatglm:
             self._add_chatglm(name, tensor, self._chatglm)
             return
         obstacle = self._obstacle(name, tensor) if isinstance(tensor, PackedTensor) else None
         for piece, value in self._pieces(name, tensor):
-            if self._scheme == "exl2" and not isinstance(value, PackedTensor):
-                value = _as_half(value)
-            self._writer.add(self._skeleton.stored_name(piece, self._scheme == "exl2"), value, obstacle)
+            self._writer.add(self._stored_name(piece), value, obstacle)
+
+    def _stored_name(self, name: str) -> str:
+        stored = self._stored.get(name, name)
+        return self._skeleton.with_llama_names(stored) if self._scheme.llama_names else stored
 
     def _stored_layer(self, name: str) -> str:
-        return self._skeleton.stored_name(name, self._scheme == "exl2").rpartition(".")[0]
+        return self._stored_name(name).rpartition(".")[0]
 
     def _obstacle(self, name: str, weight: PackedTensor) -> str | None:
         skeleton, conv1d = self._skeleton, self._skeleton.is_conv1d(name)
@@ -91,36 +92,45 @@ class ModelWriter:
                 f"cannot save tensor {name!r} in {self._writer.path}: it is packed along its outputs, not its inputs; "
                 "quantize the model with `pw.quantize_model`"
             )
-        linear = isinstance(skeleton.module(name), nn.Linear) or skeleton.is_stack(name)
-        if self._scheme in _LINEAR_ONLY and not linear and not (conv1d and self._scheme == "exl2"):
-            return "it is not an nn.Linear"
-        return None
+        classes = {cls.__name__ for cls in type(skeleton.module(name)).__mro__}
+        allowed = self._scheme.packed_layers
+        return (
+            "it is not an nn.Linear"
+            if allowed and not skeleton.is_stack(name) and classes.isdisjoint(allowed)
+            else None
+        )
 
     def _pieces(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        spelling = self._skeleton.split_spelling(name)
-        if spelling is None or not self._is_split(name, tensor, spelling):
+        split = self._split(name, tensor)
+        if split is None:
             yield name, tensor
             return
+        self._stored |= self._skeleton.rules.write(split.names)
         conv1d = self._skeleton.is_conv1d(name)
-        rows = tensor.mT if conv1d or spelling.transposed else tensor
-        for index, group in enumerate(spelling.groups):
-            matrix = rows[index] if spelling.stacked else rows
+        rows = tensor.mT if conv1d or split.transposed else tensor
+        for index, group in enumerate(split.groups):
+            matrix = rows[index] if split.stacked else rows
             sizes = self._skeleton.split_sizes(len(matrix), len(group))
             for piece, value in zip(group, matrix.split(sizes), strict=True):
                 yield piece, value.mT if conv1d else value
 
-    def _is_split(self, name: str, tensor: Tensor, spelling: Spelling) -> bool:
-        if not spelling.stacked:
-            return self._scheme == "exl2"
+    def _split(self, name: str, tensor: Tensor) -> Pieces | None:
+        """How the parameter is stored as single matrices, if it is."""
+        skeleton, scheme = self._skeleton, self._scheme
+        ways = skeleton.ways_to_split(name)
+        if not skeleton.is_stack(name):
+            return ways[0] if ways and name.split(".")[-2] in scheme.split_layers else None
+        known = next((way for way in ways if skeleton.rules.stacks(name, way.names)), None)
         if not isinstance(tensor, PackedTensor):
-            return self._skeleton.splits_experts and not spelling.transposed and not name.endswith("_bias")
-        if tensor.transposed != spelling.transposed:  # packed along the parameter's own last dimension
-            return False
-        if spelling.transposed or self._scheme in _LINEAR_ONLY:
-            return True
+            return ways[0] if scheme.runs_in_transformers and skeleton.becomes_linear_layers(name) else known
+        if tensor.transposed != ways[0].transposed:  # packed along the parameter's own last dimension
+            return None
+        if ways[0].transposed or scheme.packed_layers:
+            return known or ways[0]
         # Blocks that cross rows cannot be cut into experts, and gate and up of two formats cannot share a tensor.
-        whole_rows = tensor.parts[0].layout.columns == tensor.shape[-1]
-        return whole_rows and (self._skeleton.splits_experts or "+" in tensor.format)
+        if tensor.parts[0].layout.columns != tensor.shape[-1]:
+            return None
+        return known or (ways[0] if "+" in tensor.format else None)
 
     def _add_chatglm(self, name: str, tensor: Tensor, config: dict[str, Any]) -> None:
         stored, third = chatglm.stored_name(name)
@@ -145,11 +155,3 @@ class ModelWriter:
             self._writer.add(chatglm.FREQUENCIES, chatglm.frequencies(self._chatglm))
         if self._generation_config is not None:
             self._writer.write_json("generation_config.json", json.loads(self._generation_config.to_json_string()))
-
-
-def _as_half(tensor: Tensor) -> Tensor:
-    """ExLlamaV2 computes in float16. A tensor that would overflow it is left as it is."""
-    if not tensor.is_floating_point() or tensor.is_meta:
-        return tensor
-    half = tensor.to(torch.float16)
-    return half if half.isfinite().all() else tensor

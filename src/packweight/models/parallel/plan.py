@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from packweight.errors import PackweightError
 from packweight.models.experts import is_experts
 from packweight.models.parallel.layers import Style
+from packweight.tensor.shares import share_edges
 
 Plan = str | Mapping[str, str]
 
@@ -53,13 +54,34 @@ def resolve(model: Any, plan: Plan, ranks: int) -> dict[str, Style]:
         table = model.get_input_embeddings()
         styles |= {name: Style("tokens") for name, module in modules.items() if module is table and _is_table(table)}
         styles |= {name: GATHERED for name, module in modules.items() if module is model.get_output_embeddings()}
+        styles = _that_divide(styles, modules, ranks)
     else:
         styles = _given_styles(plan, modules)
     _follow_ties(model, styles)
     for name, style in styles.items():
-        if style.shared_output:
-            _check_heads(modules, name, ranks)
+        if style.shared_output and (heads := _heads(modules, name)) % ranks:
+            raise PackweightError(
+                f"the {heads} attention heads of {name} cannot be split among {ranks} ranks; {WAY_OUT}"
+            )
     return styles
+
+
+def _that_divide(styles: dict[str, Style], modules: dict[str, nn.Module], ranks: int) -> dict[str, Style]:
+    """Leaves whole the layers with too few rows, and gathers the outputs in a block whose shares would not match."""
+    small = {name for name, style in styles.items() if not _has_share_for_each(modules[name], style, ranks)}
+    coupled = [name for name, style in styles.items() if style.shared_input or style.shared_output]
+    uneven = [
+        name for name in coupled if name in small or (styles[name].shared_output and _heads(modules, name) % ranks)
+    ]
+    blocks = tuple(name.rpartition(".")[0] + "." for name in uneven)
+    styles = styles | {name: GATHERED for name in coupled if name.startswith(blocks)}
+    return {name: style for name, style in styles.items() if _has_share_for_each(modules[name], style, ranks)}
+
+
+def _has_share_for_each(module: nn.Module, style: Style, ranks: int) -> bool:
+    shape = max((weight.shape for weight in module.parameters(recurse=False)), key=len)
+    start, stop = share_edges(shape[style.by == "inputs" or isinstance(module, Conv1D)], ranks)[-1]
+    return start < stop
 
 
 def _is_table(module: nn.Module) -> bool:
@@ -135,9 +157,9 @@ def _follow_ties(model: Any, styles: dict[str, Style]) -> None:
                     raise PackweightError(f"{' and '.join(group)} share a weight, so it can only be split by rows")
 
 
-def _check_heads(modules: dict[str, nn.Module], name: str, ranks: int) -> None:
+def _heads(modules: dict[str, nn.Module], name: str) -> int:
+    """The attention heads in a layer's outputs, or 0."""
     block = modules[name.rpartition(".")[0]]
     head_size = getattr(block, "head_dim", None) or getattr(block, "head_size", None)
     heads, rest = divmod(getattr(modules[name], "out_features", 0), head_size or 1)
-    if head_size and not rest and heads % ranks:
-        raise PackweightError(f"the {heads} attention heads of {name} cannot be split among {ranks} ranks; {WAY_OUT}")
+    return heads if head_size and not rest else 0

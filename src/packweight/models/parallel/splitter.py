@@ -14,7 +14,7 @@ from packweight.errors import PackweightError
 from packweight.models.parallel.layers import Style, as_dtensor, make_split
 from packweight.models.parallel.plan import GATHERED, WAY_OUT, Plan, is_linear, resolve, tied_layers
 from packweight.tensor import PackedTensor
-from packweight.tensor.shares import share_of
+from packweight.tensor.shares import share_edges, share_obstacle, share_of
 
 # A packed layer that no plan names is split if each rank gets this many rows. That leaves out gates.
 _FEWEST_ROWS = 16
@@ -49,7 +49,9 @@ class Splitter:
             return tensor
         owner = name.rpartition(".")[0]
         if self.automatic and isinstance(tensor, PackedTensor) and owner not in self.tied:
-            self._adapt(owner, tensor)
+            self._adapt(name, tensor)
+        if self.automatic and isinstance(tensor, PackedTensor) and not self._can_cut(name, tensor):
+            tensor = tensor.dequantize()  # its blocks run on from one row to the next
         return self._cut(name, tensor)
 
     def finish(self) -> None:
@@ -68,15 +70,24 @@ class Splitter:
             sizes = tuple(max(shapes.values(), key=len))
             make_split(module, style, self.mesh, sizes[::-1] if isinstance(module, Conv1D) else sizes)
 
-    def _adapt(self, owner: str, weight: PackedTensor) -> None:
+    def _adapt(self, name: str, weight: PackedTensor) -> None:
+        """Only the weight tells which splits its format allows."""
+        owner = name.rpartition(".")[0]
         style, module = self.styles.get(owner), self.model.get_submodule(owner)
+        # A share of EXL2's inputs takes well over its share of the bytes.
+        is_ordered = any(part.layout.ordered for part in weight.parts)
         if style is None:
             outputs = weight.shape[isinstance(module, Conv1D)]
             if is_linear(module) and outputs >= _FEWEST_ROWS * self.mesh.size():
                 self.styles[owner] = GATHERED
-        elif style.by == "inputs" and any(part.layout.ordered for part in weight.parts):
-            # A share of EXL2's inputs takes well over its share of the bytes.
+                if not self._can_cut(name, weight):
+                    del self.styles[owner]
+        elif style.by == "inputs" and (is_ordered or not self._can_cut(name, weight)):
             self.styles[owner] = Style("outputs", shared_input=style.shared_input)
+
+    def _can_cut(self, name: str, weight: PackedTensor) -> bool:
+        dim = self._dim(name)
+        return dim is None or not share_obstacle(weight, dim, share_edges(weight.shape[dim], self.mesh.size()))
 
     def _dim(self, name: str) -> int | None:
         owner, _, key = name.rpartition(".")
