@@ -93,4 +93,27 @@ class Exl2Scheme(Scheme):
     def config_entries(self, dense_layers: list[str]) -> dict[str, Any]:
         bits = round(self._bits / max(self._weights, 1), 2)
         settings = {"quant_method": "exl2", "version": _VERSION, "bits": bits, "head_bits": self._head_bits}
-        return {"quantization_config": settings}
+        entries = {"quantization_config": settings} | _rope_keys(self.config)
+        if isinstance(text := self.config.get("text_config"), Mapping):
+            entries["text_config"] = {**text, **_rope_keys(text)}
+        return entries
+
+
+def _rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """ExLlamaV2 reads only the keys that preceded `rope_parameters`. transformers reads them too, and prefers them."""
+    rope = config.get("rope_parameters")
+    if isinstance(rope, Mapping) and config.get("model_type") == "gemma3_text":  # its sliding layers' base is built in
+        rope = rope.get("full_attention")
+    if not isinstance(rope, Mapping) or "rope_theta" not in rope:
+        return {}
+    keys = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    # It refuses `type` beside `rope_type`.
+    scaling = {key: value for key, value in rope.items() if key not in (*keys, "type", "rope_type")}
+    kind = rope.get("rope_type", "default")
+    if kind == "longrope":
+        keys["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
+    if kind != "default":
+        keys["rope_scaling"] = scaling | {"rope_type": kind}
+    elif "mrope_section" in rope and config.get("model_type") in ("qwen2_vl_text", "qwen2_5_vl_text"):
+        keys["rope_scaling"] = scaling | {"type": "mrope"}
+    return keys

@@ -31,12 +31,10 @@ def read_model(
 ) -> tuple[PretrainedConfig, Iterator[tuple[str, Tensor]]]:
     """The config, and the parameters in the model's order, each read when its turn comes. Tied copies are left out."""
     checkpoint.refuse_adapter()
-    if given is not None:
-        settings = json.loads(given.to_json_string(use_diff=False))
-        if isinstance(checkpoint.metadata.get("text_config"), dict) and "text_config" not in settings:
-            return _read_language_model(checkpoint, settings)
-        checkpoint.metadata = checkpoint.metadata | settings
-    config = read_config(checkpoint)
+    settings = checkpoint.metadata if given is None else json.loads(given.to_json_string(use_diff=False))
+    if isinstance(checkpoint.metadata.get("text_config"), dict) and "text_config" not in settings:
+        return _read_language_model(checkpoint, settings)
+    config = read_config(checkpoint, settings)
     reader = _Reader(checkpoint, Skeleton(config))
     return config, reader.parameters(reader.drop_copies(config))
 
