@@ -5,45 +5,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
+from packweight.architectures.header import Header
 from packweight.architectures.transforms import Transform
-from packweight.checkpoints.base import Checkpoint
-from packweight.errors import PackweightError
 
 Values = dict[str, Any]
 
-_REQUIRED: Any = object()
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-
-
-class Facts:
-    """A file's keys, without the architecture's name before them, and its tensors."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self.tensors = checkpoint.tensors
-        self.architecture = str(checkpoint.metadata.get("general.architecture", ""))
-
-    def get(self, key: str, default: Any = _REQUIRED) -> Any:
-        value = self.checkpoint.metadata.get(f"{self.architecture}.{key}", _REQUIRED)
-        if value is _REQUIRED:
-            if default is _REQUIRED:
-                raise PackweightError(f"the key {self.architecture}.{key} is missing")
-            return default
-        # The shortest decimal with the same float32 is the number that the source's config had.
-        return float(str(np.float32(value))) if isinstance(value, float) else value
 
 
 @dataclass(frozen=True)
 class Rule:
     """Settings that are more than a renamed key.
 
-    `read(facts, values)` gives config values, and sees those read before. `write(config)` gives GGUF keys, and
+    `read(header, values)` gives config values, and sees those read before. `write(config)` gives GGUF keys, and
     tensors under names that end in ".weight".
     """
 
-    read: Callable[[Facts, Values], Values]
+    read: Callable[[Header, Values], Values]
     write: Callable[[Any], Values] = lambda config: {}
 
 
@@ -55,13 +33,13 @@ class Architecture:
     tensors: Mapping[str, str | tuple[str, ...]]
     # A config attribute -> its GGUF key, which is required unless `defaults` has the attribute.
     keys: Mapping[str, str]
-    # Where an attribute has no key, this is the only value that a file can stand for.
+    # Where an attribute has no key, this is the value that every file stands for.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()
     # (pattern in the model's name, transform), in the order in which reading applies them.
     transforms: tuple[tuple[str, Transform], ...] = ()
     # Chooses among entries of one name: the last that holds is taken.
-    when: Callable[[Facts], bool] = lambda facts: True
+    when: Callable[[Header], bool] = lambda header: True
     model_class: str | None = None  # None: the model type's causal language model
 
     def file_names(self, model_name: str) -> tuple[str, ...] | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from packweight.architectures import gemma, rules, transforms
 from packweight.architectures.record import Architecture
-from packweight.architectures.rope import ROPE, rope_by_layer_type
+from packweight.architectures.rope import OPTIONAL_ROPE, ROPE, SECTIONS, rope_by_layer_type
 from packweight.errors import PackweightError
 
 
@@ -17,7 +17,7 @@ def _variant(base: Architecture, name: str, model_type: str, **changes: Any) -> 
         # The changes come first, so that they win where two of the model's names share a GGUF name.
         changes[table] = {key: merged[key] for key in (*changes.get(table, {}), *merged) if merged[key] is not None}
     changes["defaults"] = {**base.defaults, **changes.get("defaults", {})}
-    changes.setdefault("when", lambda facts: True)
+    changes.setdefault("when", lambda header: True)
     return replace(base, name=name, model_type=model_type, **changes)
 
 
@@ -74,17 +74,17 @@ LLAMA = _variant(
     _SILU_DECODER, "llama", "llama",
     transforms=((r"\.q_proj\.", transforms.QUERY_PAIRS), (r"\.k_proj\.", transforms.KEY_PAIRS)),
 )
-# Read as Llama, which it equals but for a window that llama.cpp does not apply.
-MISTRAL = _variant(LLAMA, "llama", "mistral", when=lambda facts: False)
+# Equals Llama but for a window, which llama.cpp does not apply. Only our own key tells the two apart.
+MISTRAL = _variant(LLAMA, "llama", "mistral", defaults={"sliding_window": None}, when=lambda header: False)
 MIXTRAL = _variant(
     LLAMA, "llama", "mixtral", tensors=_experts(), keys=_EXPERT_KEYS,
-    when=lambda facts: bool(facts.get("expert_count", 0)),
+    when=lambda header: bool(header.get("expert_count", 0)),
 )
 # InternLM2 and MiniCPM have no classes in transformers. Once converted, they compute what Llama and Granite do.
 INTERNLM2 = _variant(LLAMA, "internlm2", "llama")
 SMOLLM3 = _variant(LLAMA, "smollm3", "smollm3", rules=(*LLAMA.rules, rules.LAYERS_WITHOUT_ROPE))
 
-GRANITE = _variant(
+_SCALED_LLAMA = _variant(
     LLAMA, "granite", "granite",
     keys={
         "embedding_multiplier": "embedding_scale", "residual_multiplier": "residual_scale",
@@ -93,9 +93,10 @@ GRANITE = _variant(
     defaults={"embedding_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0},
     rules=(*LLAMA.rules, rules.ATTENTION_SCALE),
 )
-MINICPM = _variant(GRANITE, "minicpm", "granite", rules=(*GRANITE.rules, rules.MINICPM_SCALES))
+GRANITE = _variant(_SCALED_LLAMA, "granite", "granite", rules=(*_SCALED_LLAMA.rules, OPTIONAL_ROPE))
+MINICPM = _variant(_SCALED_LLAMA, "minicpm", "granite", rules=(*_SCALED_LLAMA.rules, rules.MINICPM_SCALES))
 GRANITE_MOE = _variant(
-    GRANITE, "granitemoe", "granitemoe", tensors=_experts("block_sparse_moe", "router"), keys=_EXPERT_KEYS
+    _SCALED_LLAMA, "granitemoe", "granitemoe", tensors=_experts("block_sparse_moe", "router"), keys=_EXPERT_KEYS
 )
 
 OLMO = _variant(
@@ -106,7 +107,7 @@ OLMO2 = _variant(_SILU_DECODER, "olmo2", "olmo2", tensors=_NORMS_AFTER)
 OLMO3 = _variant(
     OLMO2, "olmo2", "olmo3",
     rules=(rules.HEADS, rules.BIASES, rope_by_layer_type(), rules.sliding_window(4, stated=True)),
-    when=lambda facts: bool(facts.get("attention.sliding_window", 0)),
+    when=lambda header: bool(header.get("attention.sliding_window", 0)),
 )
 OLMOE = _variant(
     _SILU_DECODER, "olmoe", "olmoe", tensors=_experts(), keys=_QWEN_EXPERT_KEYS,
@@ -117,8 +118,8 @@ QWEN2 = _variant(_SILU_DECODER, "qwen2", "qwen2", defaults={"use_sliding_window"
 QWEN3 = _variant(QWEN2, "qwen3", "qwen3", rules=_DECODER.rules)
 QWEN2_MOE = _variant(
     QWEN2, "qwen2moe", "qwen2_moe", tensors=_experts() | _SHARED_EXPERT, keys=_QWEN_EXPERT_KEYS,
-    defaults={"norm_topk_prob": False}, rules=(*QWEN2.rules, rules.EXPERT_WIDTH, rules.SHARED_EXPERT_WIDTH),
-    transforms=(_SHARED_EXPERT_GATE,),
+    defaults={"norm_topk_prob": False}, transforms=(_SHARED_EXPERT_GATE,),
+    rules=(*QWEN2.rules, rules.QKV_BIAS, rules.EXPERT_WIDTH, rules.SHARED_EXPERT_WIDTH),
 )
 QWEN3_MOE = _variant(
     QWEN3, "qwen3moe", "qwen3_moe", tensors=_experts(), keys=_QWEN_EXPERT_KEYS,
@@ -176,6 +177,7 @@ _LAYER_INPUTS = {
         "per_layer_input_gate": "inp_gate", "per_layer_projection": "proj", "post_per_layer_input_norm": "post_norm",
     }),
 }
+_LAYER_EMBEDDING = (r"embed_tokens_per_layer", transforms.WHOLE_VOCABULARY)
 GEMMA3N = _variant(
     GEMMA3, "gemma3n", "gemma3n_text",
     tensors={
@@ -188,7 +190,8 @@ GEMMA3N = _variant(
             "laurel.linear_right": "laurel_r", "laurel.post_laurel_norm": "laurel_post_norm",
         }),
     },
-    defaults={"final_logit_softcapping": 30.0, "altup_correct_scale": True}, transforms=(),
+    keys={"intermediate_size": None}, defaults={"final_logit_softcapping": 30.0, "altup_correct_scale": True},
+    transforms=(_LAYER_EMBEDDING,),
     rules=(
         rules.HEADS, rules.BIASES, rope_by_layer_type(sliding_base=10000.0), rules.sliding_window(5, stated=True),
         gemma.LAYER_INPUTS, gemma.ALTUP,
@@ -203,10 +206,10 @@ GEMMA4 = _variant(
         "experts.down_proj": "ffn_down_exps.weight", "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
         "post_feedforward_layernorm_1": "post_ffw_norm_1", "post_feedforward_layernorm_2": "post_ffw_norm_2",
     }),
-    keys={"intermediate_size": None}, transforms=(),
+    keys={"intermediate_size": None}, transforms=(_LAYER_EMBEDDING,),
     rules=(
         rules.BIASES, rules.sliding_window(6, stated=True), gemma.SIZES_BY_LAYER, gemma.PROPORTIONAL_ROPE,
-        gemma.LAYER_INPUTS, gemma.OPTIONAL_EXPERTS,
+        gemma.LAYER_INPUTS, gemma.OPTIONAL_EXPERTS, gemma.LOGIT_CAP,
     ),
 )
 
@@ -219,6 +222,7 @@ GLM = _variant(_SILU_DECODER, "chatglm", "glm", tensors=_FUSED_MLP, rules=(rules
 GLM4 = _variant(
     GLM, "glm4", "glm4",
     tensors=_layer({"post_self_attn_layernorm": "post_attention_norm", "post_mlp_layernorm": "post_ffw_norm"}),
+    rules=(*GLM.rules, SECTIONS), transforms=((r"\.[qk]_proj\.", transforms.MROPE_HALVES),),
 )
 
 GPT_OSS = _variant(
@@ -278,11 +282,11 @@ T5_ENCODER = Architecture(
 )
 UNGATED_T5_ENCODER = _variant(
     T5_ENCODER, "t5encoder", "t5", tensors=_t5_layer({"1.DenseReluDense.wi": "ffn_up"}),
-    when=lambda facts: "enc.blk.0.ffn_gate.weight" not in facts.tensors,
+    when=lambda header: "enc.blk.0.ffn_gate.weight" not in header.shapes,
 )
 UMT5_ENCODER = _variant(
     T5_ENCODER, "t5encoder", "umt5", model_class="UMT5EncoderModel",
-    when=lambda facts: "enc.blk.1.attn_rel_b.weight" in facts.tensors,
+    when=lambda header: "enc.blk.1.attn_rel_b.weight" in header.shapes,
 )
 
 ARCHITECTURES = [
@@ -295,6 +299,21 @@ ARCHITECTURES = [
 
 def architecture_names() -> str:
     return ", ".join(sorted({entry.name for entry in ARCHITECTURES}))
+
+
+def entry_of_type(model_type: str) -> Architecture | None:
+    return next((entry for entry in ARCHITECTURES if entry.model_type == model_type), None)
+
+
+def entry_for(config: Any) -> Architecture:
+    """The record by which this config's model is written."""
+    entry = entry_of_type(config.model_type)
+    if entry is None:
+        raise PackweightError(
+            f"the model type {config.model_type!r} has no GGUF architecture; add one with "
+            f"packweight.register_architecture. The listed architectures are: {architecture_names()}"
+        )
+    return entry
 
 
 def register_architecture(

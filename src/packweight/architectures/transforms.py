@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from packweight import kernels
+from packweight.architectures.sizes import head_size
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS, PLANAR_BLOCKS
+from packweight.formats.encode import encode
 from packweight.formats.matrix import PackedMatrix
 from packweight.tensor import PackedTensor
 
@@ -65,6 +67,24 @@ def _rotary_pairs(size: int, heads: int) -> Tensor:
     return torch.arange(size).view(heads, 2, -1).transpose(1, 2).flatten()
 
 
+def _rotary_halves(size: int, config: Any) -> Tensor:
+    """The reverse, for GLM: llama.cpp's M-RoPE rotates halves only, so a file with sections has the pairs apart."""
+    rope, places = config.rope_parameters, torch.arange(size).view(-1, head_size(config))
+    rotated = int(places.shape[1] * rope.get("partial_rotary_factor", 1)) if rope.get("mrope_section") else 0
+    return torch.cat([places[:, :rotated:2], places[:, 1:rotated:2], places[:, rotated:]], dim=1).flatten()
+
+
+def _cover_vocabulary(table: Tensor, config: Any) -> Tensor:
+    """llama.cpp wants a row for every token. Those without one stand for images and sound, and are never looked up."""
+    missing = config.vocab_size - len(table)
+    if missing <= 0:
+        return table[: config.vocab_size] if missing else table
+    if not isinstance(table, PackedTensor):
+        return torch.cat([table, table.new_zeros(missing, table.shape[1])])
+    zeros = PackedTensor([encode(torch.zeros(missing, table.shape[1]), table.format)], dtype=table.dtype)
+    return torch.cat([table, zeros.to(table.device)])
+
+
 def _value_heads(size: int, config: Any, start: int = 0) -> Tensor:
     """The model groups value heads by their key head; the file cycles through the key heads."""
     key_heads = config.linear_num_key_heads
@@ -79,6 +99,7 @@ def _value_heads_after_keys(size: int, config: Any) -> Tensor:
 
 QUERY_PAIRS = _reorder(lambda size, config: _rotary_pairs(size, config.num_attention_heads))
 KEY_PAIRS = _reorder(lambda size, config: _rotary_pairs(size, config.num_key_value_heads))
+MROPE_HALVES = _reorder(_rotary_halves)
 VALUE_HEAD_ROWS = _reorder(_value_heads)
 VALUE_HEAD_COLUMNS = _reorder(_value_heads, dim=-1)
 VALUE_HEADS_AFTER_KEYS = _reorder(_value_heads_after_keys)
@@ -88,4 +109,5 @@ TRANSPOSE = Transform(lambda tensor, _: tensor.transpose(-1, -2), lambda tensor,
 PLUS_ONE = Transform(lambda tensor, _: tensor.float() - 1, lambda tensor, _: tensor.float() + 1)
 NEGATIVE_EXP = Transform(lambda tensor, _: (-tensor.float()).log(), lambda tensor, _: -tensor.float().exp())
 SQUEEZE_KERNEL = Transform(lambda tensor, _: tensor.unsqueeze(1), lambda tensor, _: tensor.squeeze(1))
+WHOLE_VOCABULARY = Transform(lambda tensor, _: tensor, _cover_vocabulary)
 ONE_ROW = Transform(lambda tensor, _: tensor.reshape(1, -1), lambda tensor, _: tensor)

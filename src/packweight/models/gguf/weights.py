@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packweight.architectures import ollama
+from packweight.architectures.llama_cpp import loader_of
 from packweight.architectures.matrices import EMBEDDING, HEAD
 from packweight.architectures.record import Architecture, layer_number
 from packweight.architectures.rope import ROPE_TENSORS
 from packweight.architectures.sizes import head_size, layer_config
+from packweight.architectures.table import entry_for
 from packweight.architectures.transforms import VALUE_HEAD_COLUMNS
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
-from packweight.models.gguf.config import entry_for
 from packweight.models.parameters import pack_floats
 from packweight.tensor import PackedTensor
 
@@ -36,7 +38,7 @@ def read_weights(checkpoint: Checkpoint, entry: Architecture | None, config: Any
     waiting: dict[str, Tensor] = {}
     unreleased: list[str] = []
     for name in names:
-        if entry and _is_no_parameter(name, config):
+        if entry and is_no_parameter(name, config):
             continue
         tensor = checkpoint.read(name)
         unreleased.append(name)
@@ -63,10 +65,13 @@ def _order(name: str) -> int:
     return -1 if layer is None else layer
 
 
-def _is_no_parameter(name: str, config: Any) -> bool:
+def is_no_parameter(name: str, config: Any) -> bool:
+    """Whether a file's tensor is no part of the model: RoPE's divisors, draft layers, a vision tower and the like."""
     # Layers past the last one predict further tokens, for speculative decoding.
-    drafts = name.startswith("blk.") and _order(name) >= config.num_hidden_layers and "qwen3_5" in config.model_type
-    return drafts or name in ROPE_TENSORS or name.endswith(".input_scale")
+    drafts = getattr(config, "num_nextn_predict_layers", None) or 0
+    if name.startswith("blk.") and 0 <= _order(name) - config.num_hidden_layers < drafts:
+        return True
+    return name in ROPE_TENSORS or name.endswith(".input_scale") or ollama.is_of_another_model(name)
 
 
 def _convert(
@@ -74,7 +79,7 @@ def _convert(
 ) -> Iterator[tuple[str, Tensor]]:
     if isinstance(stored, PackedTensor) and (stored.dim() < 2 or stored_name.endswith(".bias")):
         stored = stored.dequantize()
-    for file_name, piece in _unfuse(stored_name, stored, entry, config):
+    for file_name, piece in _unfuse(ollama.tensor_name(entry.name, stored_name), stored, entry, config):
         name = entry.model_name(file_name)
         if name is None:
             raise PackweightError("the model has no such parameter. packweight.register_architecture can add a name")
@@ -157,3 +162,5 @@ def _export_each(config: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator
             )
         pieces = tensor.chunk(len(file_names), dim=1) if len(file_names) > 1 else (tensor,)
         yield from zip(file_names, pieces, strict=True)
+        if file_names == (EMBEDDING,) and config.tie_word_embeddings and loader_of(entry.name).needs_head:
+            yield HEAD, tensor

@@ -1,0 +1,199 @@
+"""Where llama.cpp does not follow a file: the keys that it ignores, and the tensors and sizes that it cannot load.
+
+The comparisons of `make test-peers` hold this table to llama.cpp itself.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packweight.architectures.header import Header
+
+_NO_WINDOW = 1 << 30
+_GEMMA3N_OWN_KV_LAYERS = 20
+_GEMMA3N_SPARSE_LAYERS = 10
+_GEMMA3N_SPARSITY = 1.6448536  # the normal distribution's 95% quantile
+
+# A pattern of tensor names -> the setting that gives rise to them.
+_BIASES = {r"attn_output\.bias": "attention_bias", r"ffn_(gate|up|down)\.bias": "mlp_bias"}
+_DIVISORS = {r"rope_freqs": "rope_parameters"}
+_LONG_ROPE = {r"rope_factors": "rope_parameters"}
+_OWN_HEAD = {r"^output\.weight": "tie_word_embeddings"}
+_EXTRAS = _BIASES | _DIVISORS | _LONG_ROPE
+
+
+@dataclass(frozen=True)
+class Loader:
+    """llama.cpp's loader for one architecture."""
+
+    unknown_tensors: Mapping[str, str] = field(default_factory=lambda: _EXTRAS)
+    required_tensors: Mapping[str, str] = field(default_factory=dict)
+    needs_head: bool = False  # it does not fall back on the embedding
+    rotates_part: bool = False  # RoPE may cover part of a head, in transformers' model too
+    # The values that it takes in place of the file's. None: it does not read the key.
+    fixed_keys: Callable[[Header], dict[str, Any]] = lambda header: {}
+    # What it demands of the sizes -> whether the file has that.
+    size_limits: Callable[[Header], dict[str, bool]] = lambda header: {}
+    # Tensors that it loads and never uses.
+    unused_tensors: Callable[[Header], dict[str, Tensor]] = lambda header: {}
+
+    def view(self, header: Header) -> Header:
+        """The header that states what llama.cpp computes for this one."""
+        ignored = dict.fromkeys(f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "truncate"))
+        if has_one_sided_window(header):
+            ignored["attention.sliding_window"] = _NO_WINDOW
+        return header.with_keys(ignored | self.fixed_keys(header))
+
+    def misfit(self, header: Header) -> tuple[str, str] | None:
+        """A setting whose tensors llama.cpp cannot load, and why."""
+        for pattern, setting in self.unknown_tensors.items():
+            if name := next((name for name in header.shapes if re.search(pattern, name)), None):
+                return setting, f"llama.cpp has no place for the tensor {name}"
+        for name, setting in self.required_tensors.items():
+            if name not in header.shapes:
+                return setting, f"llama.cpp needs the tensor {name}"
+        return None
+
+
+def has_one_sided_window(header: Header) -> bool:
+    """Without a causal mask, llama.cpp's window still hides only earlier tokens. No transformers model does that, so
+    the two agree only in a context that the window covers.
+    """
+    return not header.get("attention.causal", True) and bool(header.get("attention.sliding_window", 0))
+
+
+def _square_attention(header: Header) -> dict[str, bool]:
+    width = header.get("attention.head_count") * header.get("attention.key_length")
+    return {"num_attention_heads * head_dim = hidden_size": width == header.get("embedding_length")}
+
+
+def _olmoe_limits(header: Header) -> dict[str, bool]:
+    ungrouped = header.get("attention.head_count") == header.get("attention.head_count_kv")
+    return _square_attention(header) | {"num_key_value_heads = num_attention_heads": ungrouped}
+
+
+def _qwen35_limits(header: Header) -> dict[str, bool]:
+    square = header.get("ssm.inner_size") == header.get("ssm.state_size") * header.get("ssm.time_step_rank")
+    return {
+        "linear_key_head_dim = linear_value_head_dim": square,
+        "both kinds of layer_types": len(set(header.get("attention.recurrent_layers"))) == 2,
+        "sum(mrope_section) <= head_dim": sum(header.get("rope.dimension_sections"))
+        <= header.get("attention.key_length"),
+    }
+
+
+def _sliding_layer(header: Header) -> dict[str, bool]:
+    slides = header.get("attention.sliding_window", 0) and any(header.get("attention.sliding_window_pattern", [True]))
+    return {"a sliding layer among the layer_types": bool(slides)}
+
+
+def _own_kv_layers(header: Header) -> int:
+    return header.layers - header.get("attention.shared_kv_layers")
+
+
+def _gemma3n_limits(header: Header) -> dict[str, bool]:
+    return _sliding_layer(header) | {
+        "altup_num_inputs = 4": header.get("altup.num_inputs") == 4,
+        "laurel_rank = 64": header.shapes["blk.0.laurel_l.weight"][0] == 64,
+        "hidden_size_per_layer_input = 256": header.get("embedding_length_per_layer_input") == 256,
+        "one intermediate_size for all layers": len(set(header.per_layer("feed_forward_length"))) == 1,
+        f"num_kv_shared_layers = num_hidden_layers - {_GEMMA3N_OWN_KV_LAYERS}": all(
+            f"blk.{layer}.attn_k.weight" in header.shapes for layer in range(header.layers)
+        ),
+    }
+
+
+def _gemma3n_keys(header: Header) -> dict[str, Any]:
+    layers, slides = header.layers, list(header.get("attention.sliding_window_pattern"))
+    if layers > _GEMMA3N_OWN_KV_LAYERS:  # later layers take their keys from these two
+        slides[_GEMMA3N_OWN_KV_LAYERS - 2 : _GEMMA3N_OWN_KV_LAYERS] = True, False
+    return {
+        "altup.active_idx": 0,
+        "attention.shared_kv_layers": max(layers - _GEMMA3N_OWN_KV_LAYERS, 0),
+        "attention.sliding_window_pattern": slides,
+        "activation_sparsity_scale": [
+            _GEMMA3N_SPARSITY if layer < _GEMMA3N_SPARSE_LAYERS else -torch.inf for layer in range(layers)
+        ],
+        "final_logit_softcapping": None,
+    }
+
+
+def _gemma3n_shared_projections(header: Header) -> dict[str, Tensor]:
+    if _own_kv_layers(header) != _GEMMA3N_OWN_KV_LAYERS:
+        return {}
+    return {
+        f"blk.{layer}.{name}": torch.zeros((), dtype=dtype).expand(header.shapes[f"blk.0.{name}"])
+        for layer in range(_GEMMA3N_OWN_KV_LAYERS, header.layers)
+        for name, dtype in (
+            ("attn_k.weight", torch.float16),
+            ("attn_v.weight", torch.float16),
+            ("attn_k_norm.weight", torch.float32),
+        )
+        if f"blk.{layer}.{name}" not in header.shapes
+    }
+
+
+def _gemma4_limits(header: Header) -> dict[str, bool]:
+    own, slides = _own_kv_layers(header), header.get("attention.sliding_window_pattern")
+    return _sliding_layer(header) | {
+        "two layers with keys of their own": own >= 2,
+        "a sliding and then a full layer before the num_kv_shared_layers": all(
+            slides[own - 2 if slide else own - 1] == slide for slide in slides[own:]
+        ),
+    }
+
+
+def _ignoring(*keys: str) -> Callable[[Header], dict[str, Any]]:
+    return lambda header: dict.fromkeys(keys)
+
+
+_LLAMA = Loader(unknown_tensors={})
+_SQUARE = Loader(size_limits=_square_attention)
+_SQUARE_WITH_HEAD = replace(_SQUARE, needs_head=True)
+_TIED = Loader(_EXTRAS | _OWN_HEAD)
+_QWEN35 = Loader(rotates_part=True, size_limits=_qwen35_limits)
+_ANYTHING = Loader(unknown_tensors={}, rotates_part=True)
+
+_LOADERS = {
+    **dict.fromkeys(("llama", "granite", "granitemoe", "minicpm"), _LLAMA),
+    **dict.fromkeys(("qwen3", "qwen3moe", "gemma3"), Loader()),
+    **dict.fromkeys(("olmo", "qwen2"), _SQUARE),
+    **dict.fromkeys(("internlm2", "qwen2moe"), _SQUARE_WITH_HEAD),
+    **dict.fromkeys(("qwen35", "qwen35moe"), _QWEN35),
+    "gemma": _TIED,
+    "gemma2": replace(_TIED, size_limits=_sliding_layer),
+    "smollm3": Loader(fixed_keys=_ignoring("attention.rope_pattern")),
+    "olmo2": replace(_SQUARE_WITH_HEAD, fixed_keys=_ignoring("rope.freq_base_swa")),
+    "olmoe": Loader(needs_head=True, size_limits=_olmoe_limits),
+    "gemma3n": Loader(
+        fixed_keys=_gemma3n_keys, size_limits=_gemma3n_limits, unused_tensors=_gemma3n_shared_projections
+    ),
+    # Without a causal mask it lifts only that of the sliding layers, which no transformers model does.
+    "gemma4": Loader(_BIASES, rotates_part=True, fixed_keys=_ignoring("attention.causal"), size_limits=_gemma4_limits),
+    "phi3": replace(
+        _SQUARE,
+        unknown_tensors=_BIASES | _DIVISORS,
+        rotates_part=True,
+        fixed_keys=_ignoring("attention.sliding_window"),
+    ),
+    "chatglm": replace(_SQUARE, rotates_part=True),
+    "glm4": Loader(rotates_part=True),
+    # The one difference that is let through: llama.cpp rounds the limits of YaRN's ramp, as for every gpt-oss file,
+    # and the released models do not. Its own yarn_truncate key says so, but its loader does not read that yet.
+    "gpt-oss": Loader(
+        _DIVISORS | _LONG_ROPE,
+        required_tensors={"blk.0.attn_output.bias": "attention_bias"},
+        needs_head=True,
+        size_limits=_sliding_layer,
+        fixed_keys=lambda header: {"rope.scaling.yarn_truncate": header.get("rope.scaling.yarn_truncate", None)},
+    ),
+}
+
+
+def loader_of(architecture: str) -> Loader:
+    """An architecture that is not listed here is taken to follow its file."""
+    return _LOADERS.get(architecture, _ANYTHING)
