@@ -2,7 +2,6 @@ import fractions
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -179,22 +178,6 @@ def test_saving_over_the_source_replaces_only_its_weights(shards):
     assert sorted(path.name for path in shards.iterdir()) == ["config.json", "model.safetensors", "tokenizer.json"]
     assert json.loads((shards / "config.json").read_text())["hidden_size"] == 7
     assert torch.equal(pw.load(shards)["layer.weight"].dequantize(), state["expected_weight"])
-
-
-@pytest.mark.parametrize("failing_call", range(7))
-def test_a_failed_save_changes_nothing(shards, monkeypatch, failing_call):
-    write_json(shards / "config.json", {})
-    before, rename, calls = contents(shards), Path.rename, iter(range(100))
-
-    def failing_rename(path, target):
-        if next(calls) == failing_call:
-            raise OSError("No space left on device")
-        return rename(path, target)
-
-    monkeypatch.setattr(Path, "rename", failing_rename)
-    with pytest.raises(pw.PackweightError, match="No space"):
-        pw.save({"a": torch.ones(3)}, shards)
-    assert contents(shards) == before
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def quantize_writes_the_same_bytes(model_type, format):
 def quantize_fails_with_one_message():
     # The first rank fails while the second has more to send, and then the second fails in a tensor of its own.
     for odd in (0, 1):
-        state = {f"{i:02}.weight": torch.randn(64, 65 if i == odd else 64) for i in range(40)}
+        state = {f"{i:02}.weight": torch.randn(64, 64) / (i != odd) for i in range(40)}
         source = saved(f"odd-{odd}", state.copy)
         status, messages = command("quantize", source, source.with_name("refused"), "--format", "int4")
         assert (status, messages) == (0, "") if dist.get_rank() else status == 1 and f"'0{odd}.weight'" in messages

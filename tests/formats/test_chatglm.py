@@ -5,10 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support import DATA, EXACT_TOLERANCE, relative_error
+from support import DATA, EXACT_TOLERANCE, encode, relative_error
 
 import packweight as pw
-from packweight.formats.encode import encode
 
 CASES = sorted((DATA / "chatglm").glob("*.safetensors"))
 each_case = pytest.mark.parametrize("file", CASES, ids=lambda file: file.stem)

@@ -3,11 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import DATA, relative_error
+from support import DATA, encode, relative_error
 
 import packweight as pw
 from packweight.formats.decode import decode
-from packweight.formats.encode import encode
 from packweight.formats.exl2 import unify, words
 from packweight.formats.exl2.groups import recover_groups
 from packweight.formats.exl2.stored import from_stored, to_stored

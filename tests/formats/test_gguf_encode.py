@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import DATA, relative_error
+from support import DATA, encode, relative_error
 
 from packweight import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS, GGUF_BLOCKS
 from packweight.formats.decode import decode
-from packweight.formats.encode import encode
 from packweight.formats.gguf.search import WRITABLE_TYPES, _lattice
 from packweight.native import native_module
 

@@ -193,7 +193,7 @@ def test_stock_transformers_gives_our_nf4_logits(kind, skip, tmp_path):
     tiny(kind).bfloat16().save_pretrained(tmp_path)
     model = pw.from_pretrained(tmp_path)
     pw.quantize_model(model, "nf4", skip=skip)
-    pw.save(model, tmp_path)
+    pw.save(model, tmp_path, overwrite=True)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")
     packed = {f"{name}.weight" for name, m in stock.named_modules() if isinstance(m, bitsandbytes.nn.Linear4bit)}
     assert packed == formats(model).keys()

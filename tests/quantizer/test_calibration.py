@@ -11,11 +11,10 @@ import packweight as pw
 from packweight.checkpoints.gguf.importance import read_importance
 from packweight.checkpoints.source import open_checkpoint
 from packweight.quantizer.calibration import moments
+from packweight.quantizer.calibration.calibrator import calibrating_model
 from packweight.quantizer.calibration.request import Request
-from packweight.quantizer.calibration.study import studying_model
 from packweight.quantizer.convert import quantize_checkpoint
 from packweight.quantizer.size import block_bits_per_weight
-from packweight.quantizer.weights import find_weights
 
 TEXT, OTHER_TEXT = torch.randint(3, 96, (2, 20, 32), generator=torch.Generator().manual_seed(0))
 SHORT = {"max_position_embeddings": 32}
@@ -70,10 +69,10 @@ def test_moments_are_those_of_the_inputs_and_shared_with_them(monkeypatch):
     model, seen = tiny_model("llama", intermediate_size=800, **SHORT), []
     layer = "model.layers.0.mlp.{}_proj.weight"
     model.model.layers[0].mlp.down_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0].flatten(0, 1)))
-    with studying_model(model, Request.of(TEXT), None) as study:
-        study.measure(sensitivities=False)
-        assert study.calibration(layer.format("gate")) is study.calibration(layer.format("up"))
-        spans = study.calibration(layer.format("down")).spans
+    with calibrating_model(model, Request.of(TEXT), None) as calibrator:
+        calibrator.measure(sensitivities=False)
+        assert calibrator.moments(layer.format("gate")) is calibrator.moments(layer.format("up"))
+        spans = calibrator.moments(layer.format("down")).spans
         assert len(seen) == 3
         for span, inputs in zip(spans, torch.cat(seen).split(512, dim=1), strict=True):
             assert relative_error(span, inputs.T @ inputs) < 1e-5
@@ -82,10 +81,10 @@ def test_moments_are_those_of_the_inputs_and_shared_with_them(monkeypatch):
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])
 def test_probes_predict_what_noise_in_a_layer_costs(model_type):
     model = tiny_model(model_type, num_hidden_layers=2, **SHORT)
-    with studying_model(model, Request.of(TEXT), None) as study:
-        study.measure(sensitivities=True)
-        for name in [name for name in find_weights(model) if ".1.mlp" in name]:
-            probe, noisy = study.probe(name), copy.deepcopy(model)
+    with calibrating_model(model, Request.of(TEXT), None) as calibrator:
+        calibrator.measure(sensitivities=True)
+        for name in [name for name, _ in model.named_parameters() if ".1.mlp" in name and "_proj" in name]:
+            probe, noisy = calibrator.probe(name), copy.deepcopy(model)
             weight = noisy.get_parameter(name).data
             weight += 0.05 * torch.randn_like(weight) * weight.square().mean(-1, keepdim=True).sqrt()
             predicted = probe.costs @ probe.inputs.float().square().mean(dim=1) * 0.05**2

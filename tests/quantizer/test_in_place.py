@@ -9,7 +9,7 @@ from tiny_models import dense_twin, logits, packed_formats, tiny_model
 from torch import nn
 
 import packweight as pw
-from packweight.quantizer import in_place
+from packweight.quantizer import encoding
 
 pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -143,14 +143,14 @@ def test_a_refusal_changes_nothing(make, arguments, message):
 
 
 def test_an_interruption_leaves_a_usable_model(monkeypatch):
-    model, real = tiny_model("mixtral"), in_place.pack
+    model, real = tiny_model("mixtral"), encoding._pack
 
     def interrupted(weight, *args, **options):
         if weight.shape == (4, 64, 96):
             raise KeyboardInterrupt
         return real(weight, *args, **options)
 
-    monkeypatch.setattr(in_place, "pack", interrupted)
+    monkeypatch.setattr(encoding, "_pack", interrupted)
     with pytest.raises(KeyboardInterrupt):
         pw.quantize_model(model, "int8")
     assert [name.rpartition(".")[2] for name in packed_formats(model) if "experts" in name] == ["gate_up_proj"]

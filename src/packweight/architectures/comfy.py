@@ -32,7 +32,7 @@ _FAMILIES = (
 )
 _UNETS = ("sd1", "sdxl")
 _SMALL_VALUES = 1024
-_PRECISE = re.compile(r"\.modulation$|scale_shift_table|pos_embedder|\.ff_i\.gate\.weight$|emb_pos$")
+_PRECISE = re.compile(r"pos_embedder|\.ff_i\.gate\.weight$")
 _IN_A_BLOCK = re.compile(r"(blocks|layers|refiner)\.\d+\.")
 
 
@@ -55,7 +55,9 @@ def keys(family: str | None) -> dict[str, str]:
 
 
 def needs_float32(name: str, shape: Sequence[int]) -> bool:
-    return not 2 <= len(shape) <= 4 or math.prod(shape) <= _SMALL_VALUES or bool(_PRECISE.search(name))
+    # ComfyUI hands any other type on as bytes, which only its own layers decode, so a bare parameter cannot have one.
+    is_bare = not name.endswith(("weight", "bias"))
+    return is_bare or not 2 <= len(shape) <= 4 or math.prod(shape) <= _SMALL_VALUES or bool(_PRECISE.search(name))
 
 
 def matrix_shape(family: str | None, name: str, shape: Sequence[int]) -> tuple[int, ...] | None:

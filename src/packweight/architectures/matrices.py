@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+from packweight.architectures.ollama import is_of_another_model
+
+EMBEDDING, HEAD, LAYER_EMBEDDING = "token_embd.weight", "output.weight", "per_layer_token_embd.weight"
 
 # llama.cpp multiplies with these in float32, or not at all.
 _NO_MATRIX = re.compile(
@@ -14,4 +16,5 @@ _NO_MATRIX = re.compile(
 
 def is_matrix(name: str, shape: Sequence[int]) -> bool:
     """Whether llama.cpp accepts a quantized tensor under this name."""
-    return len(shape) in (2, 3) and shape[-2] > 1 and name.endswith("weight") and not _NO_MATRIX.search(name)
+    is_weight = name.endswith("weight") and not is_of_another_model(name)
+    return is_weight and len(shape) in (2, 3) and shape[-2] > 1 and not _NO_MATRIX.search(name)

@@ -11,8 +11,8 @@ from packweight import kernels
 from packweight.architectures.sizes import head_size
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS, PLANAR_BLOCKS
-from packweight.formats.encode import encode
 from packweight.formats.matrix import PackedMatrix
+from packweight.formats.registry import FORMATS
 from packweight.tensor import PackedTensor
 
 
@@ -81,7 +81,7 @@ def _cover_vocabulary(table: Tensor, config: Any) -> Tensor:
         return table[: config.vocab_size] if missing else table
     if not isinstance(table, PackedTensor):
         return torch.cat([table, table.new_zeros(missing, table.shape[1])])
-    zeros = PackedTensor([encode(torch.zeros(missing, table.shape[1]), table.format)], dtype=table.dtype)
+    zeros = PackedTensor([FORMATS[table.format].encode(torch.zeros(missing, table.shape[1]))], dtype=table.dtype)
     return torch.cat([table, zeros.to(table.device)])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
+from packweight.checkpoints.folder.companions import companion_names
 from packweight.checkpoints.selection import choose_gguf, description_names, refuse_lookalike, weight_names
 from packweight.errors import PackweightError
 
@@ -19,7 +20,8 @@ def download(repo: str, tag: str | None, weights: bool, subfolder: str = "", **o
         names = [name.removeprefix(prefix) for name in listed if name.startswith(prefix)]
         stored, ggufs = weight_names(names), [name for name in names if name.lower().endswith(".gguf")]
         if not tag and (stored or not (weights or ggufs)):
-            wanted, opened = description_names(names) + (stored if weights else []), ""
+            needed = [*description_names(names), *(stored + companion_names(names) if weights else [])]
+            wanted, opened = list(dict.fromkeys(needed)), ""
         else:
             if not ggufs:
                 refuse_lookalike(repo, names)

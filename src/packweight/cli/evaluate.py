@@ -12,6 +12,7 @@ import typer
 
 import packweight as pw
 from packweight.checkpoints.base import Checkpoint
+from packweight.checkpoints.paths import user_path
 from packweight.cli import options
 from packweight.cli.loading import Loader
 from packweight.cli.output import number, print_json, print_table, progress, size
@@ -48,7 +49,8 @@ def evaluate(
     if plot is not None:
         if not reference:
             raise PackweightError("--plot draws KL, which needs --reference")
-        check_plot(plot)
+        plot = user_path(plot)
+        check_plot(plot, text)
     content = read_text(text)
     loader = Loader(device=device, dtype=dtype, threads=threads, exact=exact, revision=revision)
     # Every name is checked before the first model spends minutes.

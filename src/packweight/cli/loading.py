@@ -60,7 +60,7 @@ class Loader:
         import transformers.modeling_utils
 
         from packweight.models.placement import resolve_dtype
-        from packweight.quantizer.loading import load_quantized
+        from packweight.quantizer.convert import load_quantized
 
         transformers.logging.disable_progress_bar()
         device = find_device(self.device)

@@ -3,15 +3,18 @@
 from pathlib import Path
 from typing import Any
 
+from packweight.checkpoints.paths import same_file, user_path
 from packweight.errors import PackweightError
 
 _SUFFIXES = (".svg", ".png", ".pdf")
 
 
-def check_plot(path: Path) -> None:
+def check_plot(path: Path, text: Path) -> None:
     """Fails before the evaluation if the plot could not be drawn after it."""
     if path.suffix.lower() not in _SUFFIXES:
         raise PackweightError(f"cannot draw {path}: its name should end in one of {', '.join(_SUFFIXES)}")
+    if same_file(path, user_path(text)):
+        raise PackweightError(f"drawing {path} would replace the text, an input; give another name")
     if not path.parent.is_dir():
         raise PackweightError(f"cannot draw {path}: the folder {path.parent} does not exist")
     try:

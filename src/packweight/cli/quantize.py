@@ -37,7 +37,7 @@ def quantize(
     """Write a model in another format, a tensor at a time. The format bf16 dequantizes."""
     from packweight.quantizer import ranks
     from packweight.quantizer.convert import quantize_checkpoint
-    from packweight.quantizer.streaming import silent
+    from packweight.quantizer.progress import silent
 
     use_threads(threads)
     with ranks.together():

@@ -7,7 +7,7 @@ its block covers, and likewise the factors of nested scales. Saving finds the bl
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +15,11 @@ from torch import Tensor
 
 from packweight.errors import PackweightError
 from packweight.formats import nibbles, planar
+from packweight.formats.format import Format, Options, Shape, in_scale_type
 from packweight.formats.layout import NESTED_MAP_SIZE, Layout, ceil_div
 from packweight.formats.matrix import PackedMatrix, join_sections
 
+_BLOCK_SIZE = 64
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 TABLES = {
     "nf4": (
@@ -143,7 +145,7 @@ def stack(experts: Sequence[PackedMatrix], shape: Sequence[int]) -> PackedMatrix
     return from_stored(Stored(plain[0].format, (len(plain), *shape), plain[0].dtype, blocksize, data, absmax))
 
 
-def encode(weight: Tensor, name: str, *, blocksize: int = 64, nested: bool | None = None) -> PackedMatrix:
+def encode(weight: Tensor, name: str, *, blocksize: int = _BLOCK_SIZE, nested: bool | None = None) -> PackedMatrix:
     """`nested` also quantizes the scales, to 8 bits. It is on for nf4 and off for fp4 unless given."""
     if type(blocksize) is not int or blocksize not in BLOCK_SIZES:
         raise PackweightError(f"the blocksize of {name} is a power of two from 32 to 4096, not {blocksize!r}")
@@ -231,3 +233,18 @@ def nested_table() -> Tensor:
         magnitudes.append(10 ** (decade + 1 - _NESTED_DECADES) * ((edges[1:] + edges[:-1]) / 2))
     positive = torch.cat(magnitudes)
     return torch.cat([-positive.flip(0), positive.new_zeros(1), positive, positive.new_ones(1)])
+
+
+class BitsandbytesFormat(Format):
+    encoder = encode
+
+    def encode_like(self, weight: Tensor, old: PackedMatrix) -> PackedMatrix:
+        layout, facts = old.layout, old.layout.origin_facts()
+        options = {"blocksize": facts.get("blocksize", layout.scale_step), "nested": layout.scales == "nested"}
+        new = self.encode(in_scale_type(weight, layout.rounding), **options)
+        storage = {"storage": facts["storage"]} if "storage" in facts else {}
+        return replace(new, layout=replace(new.layout, origin=json.dumps(new.layout.origin_facts() | storage)))
+
+    def nbytes(self, shape: Shape, options: Options) -> int:
+        count, scale_bytes = math.prod(shape), 1 if options.get("nested", self.name == "nf4") else 4
+        return ceil_div(count, 2) + scale_bytes * ceil_div(count, options.get("blocksize", _BLOCK_SIZE))

@@ -1,5 +1,6 @@
 """ChatGLM's int8 and int4: signed codes with one scale for each row."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from packweight.errors import PackweightError
 from packweight.formats import nibbles, planar
+from packweight.formats.format import Format, Options, Shape
 from packweight.formats.layout import Layout
 from packweight.formats.matrix import PackedMatrix
 
@@ -59,3 +61,13 @@ def encode(weight: Tensor, name: str) -> PackedMatrix:
 def _check_even(name: str, columns: int) -> None:
     if columns % _CODES_PER_BYTE[name]:
         raise PackweightError(f"int4 needs an even number of inputs, not {columns}; use int8 or nf4, or skip the layer")
+
+
+class ChatGlmFormat(Format):
+    encoder = encode
+
+    def fits(self, columns: int) -> bool:
+        return columns % _CODES_PER_BYTE[self.name] == 0
+
+    def nbytes(self, shape: Shape, options: Options) -> int:
+        return math.prod(shape[:-1]) * (shape[-1] // _CODES_PER_BYTE[self.name] + 2)

@@ -2,12 +2,17 @@
 
 import functools
 import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 
+from packweight.errors import PackweightError
 from packweight.models.adapters import support_adapters
 from packweight.models.experts import use_packed_experts
 from packweight.models.fused import use_fused_step
+from packweight.tensor import PackedTensor
 
 
 def equip(model: nn.Module) -> None:
@@ -17,6 +22,39 @@ def equip(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(type(module), "get_memory_footprint"):
             vars(module)["get_memory_footprint"] = functools.partial(memory_footprint, _same_contents(module))
+        # A peft model's own method saves the adapters alone.
+        if hasattr(type(module), "save_pretrained") and not type(module).__module__.startswith("peft."):
+            if _any_packed(module.parameters()):
+                vars(module).setdefault("save_pretrained", GuardedSave(module))
+            elif isinstance(vars(module).get("save_pretrained"), GuardedSave):
+                del vars(module)["save_pretrained"]
+
+
+class GuardedSave:
+    """Stands in for `save_pretrained`, which would write the config before it met a packed weight and failed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)  # no cycle, so that dropping the model frees it at once
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GuardedSave, (self._model(),)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        model: Any = self._model()
+        if model is not None:
+            in_diffusers = hasattr(model, "save_config")
+            only_adapters = not in_diffusers and getattr(model, "_hf_peft_config_loaded", False)
+            pickles = in_diffusers and options.get("safe_serialization") is False
+            if only_adapters or pickles or not _any_packed((options.get("state_dict") or model.state_dict()).values()):
+                return type(model).save_pretrained(model, *args, **options)
+        raise PackweightError(
+            "save_pretrained cannot write packed weights; save the model with packweight.save, or call "
+            "packweight.dequantize_model first"
+        )
+
+
+def _any_packed(tensors: Iterable[Any]) -> bool:
+    return any(isinstance(tensor, PackedTensor) for tensor in tensors)
 
 
 def memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from packweight.errors import PackweightError
-from packweight.formats.encode import encode
 from packweight.formats.planar import FLOAT_TYPES
+from packweight.formats.registry import FORMATS
 from packweight.tensor import PackedTensor
 from packweight.tensor.parts import flatten
 
@@ -20,7 +20,7 @@ def pack_floats(matrix: Tensor) -> PackedTensor:
     """The same values, unrounded, in a form that kernels can multiply with in any dtype."""
     if matrix.dtype not in FLOAT_FORMATS:
         raise PackweightError(f"a weight cannot be of the type {matrix.dtype}")
-    return PackedTensor([encode(matrix, FLOAT_FORMATS[matrix.dtype])], matrix.shape)
+    return PackedTensor([FORMATS[FLOAT_FORMATS[matrix.dtype]].encode(matrix)], matrix.shape)
 
 
 def same_values(one: Tensor, other: Tensor) -> bool:

@@ -17,13 +17,14 @@ from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.checkpoints.source import HUB_OPTIONS, Source, open_checkpoint
 from packweight.errors import PackweightError
 from packweight.formats.host import on_cpu
-from packweight.models.assemble import MisfitError, State, build_model
+from packweight.models.assemble import MisfitError, State, build_model, build_skeleton
 from packweight.models.device_map import DeviceMap, MaxMemory, main_device, spread, spreads
 from packweight.models.folder.config import read_generation_config
 from packweight.models.folder.reading import read_model
 from packweight.models.gguf.config import read_config
 from packweight.models.gguf.generation import read_generation_config as read_gguf_generation
 from packweight.models.gguf.weights import read_weights
+from packweight.models.origin import Origin, read_origin, vocabulary_size
 from packweight.models.placement import Device, resolve_device, resolve_dtype
 
 _MODEL_OPTIONS = ("attn_implementation", "experts_implementation")
@@ -97,13 +98,12 @@ class StoredModel:
 
     checkpoint: Checkpoint
     config: Any
-    # (The model's name, untiled tensor), once. Asking for the next releases the file's pages behind the last.
-    tensors: Iterator[tuple[str, Tensor]]
+    # Gives (the model's name, untiled tensor). Asking for the next releases the file's pages behind the last.
+    tensors: Callable[[], Iterator[tuple[str, Tensor]]]
 
-    def generation_config(self) -> Any:
-        if isinstance(self.checkpoint, FolderCheckpoint):
-            return read_generation_config(self.checkpoint)
-        return read_gguf_generation(self.checkpoint, self.config)
+    def skeleton(self) -> Any:
+        """The model on the meta device, with all that a loaded one knows of its source."""
+        return self._finish(build_skeleton(copy.deepcopy(self.config)), self.config)
 
     def build(
         self,
@@ -119,16 +119,27 @@ class StoredModel:
             _set_option(self.config, name, options.pop(name))
         self.config.name_or_path = str(self.checkpoint.path)
         try:
-            state = self.tensors if tensors is None else tensors
+            state = self.tensors() if tensors is None else tensors
             model = build_model(self.config, state, dtype, device, split, **options)
         except MisfitError as error:
             raise PackweightError(f"{self.checkpoint.path}: {error}") from error
-        if isinstance(self.checkpoint, GGUFCheckpoint):
-            model.gguf_keys = self.checkpoint.keys_to_save()
+        return self._finish(model, stored_config)
+
+    def _finish(self, model: Any, stored_config: Any) -> Any:
+        checkpoint = self.checkpoint
+        if isinstance(checkpoint, FolderCheckpoint):
+            origin = read_origin(checkpoint.path)
+            generation = read_generation_config(checkpoint) if model.can_generate() else None
+        else:
+            model.gguf_keys = cast(GGUFCheckpoint, checkpoint).keys_to_save()
             # Saving tells by this what has changed since, even if the file is gone by then.
-            model._gguf_origin = self.checkpoint.metadata.get("general.architecture"), stored_config
-        if model.can_generate():
-            model.generation_config = self.generation_config() or model.generation_config
+            model._gguf_origin = checkpoint.metadata.get("general.architecture"), stored_config
+            origin = Origin(checkpoint.path.absolute(), gguf_keys=model.gguf_keys)
+            generation = read_gguf_generation(checkpoint, model.config) if model.can_generate() else None
+        if generation is not None:
+            model.generation_config, origin.generation = generation, generation.to_dict()
+        origin.vocabulary_size = vocabulary_size(model.config)
+        origin.attach(model)
         return model
 
 
@@ -144,13 +155,15 @@ def _set_option(config: Any, name: str, value: Any) -> None:
         raise PackweightError(f"a {type(config).__name__} cannot have {name}={value!r:.80}: {error!s:.300}") from error
 
 
-def open_model(source: Source, config: Any = None, **hub: Any) -> StoredModel:
+def open_model(source: Source | Checkpoint, config: Any = None, **hub: Any) -> StoredModel:
     given = None if config is None else _as_config(config, hub)
-    checkpoint = open_checkpoint(source, **hub)
+    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, **hub)
     if not isinstance(checkpoint, FolderCheckpoint):
         config, entry = read_config(checkpoint, given)
-        return StoredModel(checkpoint, config, read_weights(checkpoint, entry, config))
-    return StoredModel(checkpoint, *read_model(checkpoint, given))
+        return StoredModel(checkpoint, config, functools.partial(read_weights, checkpoint, entry, config))
+    config, tensors = read_model(checkpoint, given)
+    unread = [tensors]
+    return StoredModel(checkpoint, config, lambda: unread.pop() if unread else read_model(checkpoint, given)[1])
 
 
 def _as_config(config: Any, hub: dict[str, Any]) -> Any:

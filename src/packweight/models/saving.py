@@ -1,7 +1,8 @@
-"""Writes a model or a state dict: picks the container, and what is saved along."""
+"""Writes a model or a state dict: picks the container, and guards what is already there."""
 
 import copy
 import json
+import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -11,10 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packweight.architectures import comfy
+from packweight.checkpoints.base import TensorInfo
+from packweight.checkpoints.folder.companions import TOKENIZER, companions_in
+from packweight.checkpoints.folder.output import FolderOutput
 from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
 from packweight.checkpoints.folder.writing import FolderWriter
+from packweight.checkpoints.gguf.writing import GGUFWriter
+from packweight.checkpoints.paths import same_file
+from packweight.checkpoints.publishing import Output
+from packweight.checkpoints.source import open_checkpoint
 from packweight.errors import PackweightError
 from packweight.formats.planar import FLOAT_TYPES
+from packweight.formats.registry import FORMATS
+from packweight.models.folder.companions import save_tokenizer, write_companions
+from packweight.models.origin import Origin, origin_of
 from packweight.models.parameters import state_without_copies
 from packweight.tensor import PackedTensor
 
@@ -25,12 +37,14 @@ def save(
     *,
     tokenizer: Any = None,
     extended: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """Writes a `.gguf` file, or a folder in the layout of the weights' own ecosystem. A failure changes nothing.
 
-    `tokenizer` is saved along; by default it is the one that the model was loaded with, unless the folder has one.
+    `tokenizer` is saved along; by default it is the one that the model was loaded with.
     `extended` keeps packed the HIGGS layers that transformers cannot load, in a form that only packweight reads;
     otherwise they are stored dense, with a warning. A mix of HIGGS widths is always extended.
+    `overwrite` allows replacing the model's own unquantized source, or files in a folder that holds no checkpoint.
     """
     if not isinstance(path, str | os.PathLike) or not isinstance(model_or_state, nn.Module | Mapping):
         raise PackweightError(
@@ -39,41 +53,34 @@ def save(
         )
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise PackweightError(f"tokenizer= takes what pw.load_tokenizer returns, not a {type(tokenizer).__name__}")
-    path = Path(path).expanduser()
     source: Any = getattr(model_or_state, "_orig_mod", model_or_state)  # what torch.compile wraps
-    if getattr(source, "peft_config", None) and any(".base_layer." in name for name in source.state_dict()):
+    is_model = hasattr(source, "all_tied_weights_keys") and hasattr(source.config, "model_type")
+    state = dict(source.state_dict(keep_vars=True) if isinstance(source, nn.Module) else source)
+    _refuse_unsaveable(source, state)
+    state = state_without_copies(source) if is_model else state
+    origin = origin_of(source) if isinstance(source, nn.Module) else Origin()
+
+    to_gguf = Path(path).suffix.lower() == ".gguf"
+    with Output(path) if to_gguf else FolderOutput(path, overwrite=overwrite) as output:
+        is_earlier_output = origin.outputs.get(str(output.target)) == output.identity()
+        if not isinstance(output, FolderOutput):
+            _write_gguf(output, source, state, tokenizer, is_model)
+        elif is_model:
+            write_companions(output, source, tokenizer, keep_present=is_earlier_output or not output.weights())
+            _write_model(output, source, state, _needs_extension(output, state, extended))
+        else:
+            _write_tensors(output, source, state, tokenizer, _needs_extension(output, state, extended))
+        if not overwrite and not is_earlier_output:
+            _refuse_loss_of_source(output, origin)
+    if not origin.path or not _is_source(output, origin.path):
+        origin.outputs[str(output.target)] = output.identity()
+
+
+def _refuse_unsaveable(source: Any, state: Mapping[str, Tensor]) -> None:
+    if getattr(source, "peft_config", None) and any(".base_layer." in name for name in state):
         raise PackweightError(
             "this model has adapters; save them alone with its `save_pretrained`, or `merge_and_unload()` them first"
         )
-    _refuse_shares(source.state_dict() if isinstance(source, nn.Module) else source)
-    if path.suffix.lower() == ".gguf":
-        from packweight.models.gguf.export import save_gguf
-
-        save_gguf(source, path, tokenizer)
-        return
-    state = dict(source.state_dict(keep_vars=True) if isinstance(source, nn.Module) else source)
-    formats = {tensor.format for tensor in state.values() if isinstance(tensor, PackedTensor)}
-    if not extended and sum(format.startswith("higgs") for format in formats) > 1:
-        warnings.warn(
-            f"no other runtime can express a mix of HIGGS widths, so only packweight reads {path}", stacklevel=2
-        )
-        extended = True
-    if hasattr(source, "all_tied_weights_keys") and hasattr(source.config, "model_type"):
-        state = state_without_copies(source)
-        writer = _model_writer(source, state, path, extended)
-        tokenizer = _source_tokenizer(source, path) if tokenizer is None else tokenizer
-    else:
-        config = json.loads(source.to_json_string()) if hasattr(source, "to_json_string") else None  # diffusers'
-        writer = FolderWriter(path, config, extended)
-        writer.biased = {name.removesuffix(".bias") for name in map(str, state) if name.endswith(".bias")}
-    with writer:
-        for name, tensor in state.items():
-            writer.add(name, tensor)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(writer.folder)
-
-
-def _refuse_shares(state: Mapping[str, Tensor]) -> None:
     for name, tensor in state.items():
         is_cut = isinstance(tensor, PackedTensor) and any(part.layout.spare_columns for part in tensor.parts)
         if is_cut or hasattr(tensor, "device_mesh"):
@@ -82,34 +89,107 @@ def _refuse_shares(state: Mapping[str, Tensor]) -> None:
             )
 
 
-def _model_writer(model: Any, state: dict[str, Tensor], path: Path, extended: bool) -> Any:
-    """Also readies `state` for it: what loading widened gets its stored dtype back."""
+def _is_source(output: Output, source: Path) -> bool:
+    return same_file(source, output.target) or bool(output.replaced_inputs([source]))
+
+
+def _refuse_loss_of_source(output: Output, origin: Origin) -> None:
+    """Where the source is not known, a checkpoint with the same tensors is taken for it."""
+    if not output.identity() or (origin.path and not _is_source(output, origin.path)):
+        return
+    try:
+        old = open_checkpoint(output.target).tensors
+    except PackweightError:  # nothing that the model could have come from
+        return
+    new = open_checkpoint(output.draft).tensors
+    if _is_quantized(old) or not (origin.path or _shapes(old) == _shapes(new)):
+        return
+    (old_values, old_bytes), (new_values, new_bytes) = _size(old), _size(new)
+    narrower = new_bytes * old_values < 0.99 * old_bytes * new_values
+    if origin.quantized or _is_quantized(new) or narrower or new_values < old_values:
+        raise PackweightError(
+            f"{output.path} holds the unquantized original of these weights, and saving would lose some of it; "
+            "give another path, or overwrite=True"
+        )
+
+
+def _is_quantized(tensors: Mapping[str, TensorInfo]) -> bool:
+    return any(info.format in FORMATS and not FORMATS[info.format].lossless for info in tensors.values())
+
+
+def _shapes(tensors: Mapping[str, TensorInfo]) -> dict[str, int]:
+    return {name: math.prod(info.shape) for name, info in tensors.items()}
+
+
+def _size(tensors: Mapping[str, TensorInfo]) -> tuple[int, int]:
+    return sum(_shapes(tensors).values()), sum(info.nbytes for info in tensors.values())
+
+
+def _write_gguf(output: Output, source: Any, state: dict[str, Tensor], tokenizer: Any, is_model: bool) -> None:
+    """A transformers model gets llama.cpp's names and keys. Anything else keeps its own names, as ComfyUI expects."""
+    if is_model:
+        from packweight.models.gguf.export_model import ModelGGUFWriter
+
+        ModelGGUFWriter(output, source, state, tokenizer).write(state.items())
+        return
+    if tokenizer is not None:
+        raise PackweightError(
+            f"cannot write {output.path}: a GGUF file holds a tokenizer only with a transformers model"
+        )
+    family = comfy.family(list(map(str, state)))
+    if family and isinstance(source, nn.Module):
+        for name, tensor in state.items():
+            if type(tensor) is not PackedTensor and tensor.dtype == torch.bfloat16:
+                state[name] = tensor.float() if comfy.needs_float32(name, tensor.shape) else tensor
+    GGUFWriter(output, getattr(source, "gguf_keys", comfy.keys(family)), state.items()).write(state.items())
+
+
+def _formats(state: Mapping[str, Tensor]) -> list[str]:
+    packed = (tensor for tensor in state.values() if isinstance(tensor, PackedTensor))
+    return list(dict.fromkeys(part.layout.format for tensor in packed for part in tensor.parts))
+
+
+def _needs_extension(output: Output, state: Mapping[str, Tensor], extended: bool) -> bool:
+    mixed = [format for format in _formats(state) if FORMATS[format].mixes_are_ours]
+    if not extended and len(mixed) > 1:
+        warnings.warn(
+            f"no other runtime can express a mix of {' and '.join(mixed)}, so only packweight reads {output.path}",
+            stacklevel=3,
+        )
+    return extended or len(mixed) > 1
+
+
+def _write_model(output: FolderOutput, model: Any, state: dict[str, Tensor], extended: bool) -> None:
     from packweight.models.folder.writing import ModelWriter
 
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
-    formats = [part.layout.format for t in state.values() if isinstance(t, PackedTensor) for part in t.parts]
-    format = next((format for format in formats if format not in FLOAT_TYPES), None)
-    stored = next((FLOAT_TYPES[format] for format in formats if format in FLOAT_TYPES), None)
-    if stored and SCHEME_OF_FORMAT.get(format or "") != "bnb":  # see ModelWriter.add
-        state.update({name: _narrowed(tensor, stored) for name, tensor in state.items()})
-    return ModelWriter(path, config, format, model.generation_config if model.can_generate() else None, extended)
+    format = next((format for format in _formats(state) if format not in FLOAT_TYPES), None)
+    stored = next((FLOAT_TYPES[format] for format in _formats(state) if format in FLOAT_TYPES), None)
+    narrows = stored and SCHEME_OF_FORMAT.get(format or "") != "bnb"  # see ModelWriter.add
+    writer = ModelWriter(output, config, format, model.generation_config if model.can_generate() else None, extended)
+    for name, tensor in state.items():
+        writer.add(name, _narrowed(tensor, stored) if stored and narrows else tensor)
+    writer.finish()
 
 
-def _source_tokenizer(model: Any, path: Path) -> Any:
-    from packweight.models.folder.tokenizer import has_tokenizer
-    from packweight.models.tokenizer import load_tokenizer
-
-    if not model.name_or_path or has_tokenizer(path):
-        return None
-    try:
-        return load_tokenizer(model.name_or_path, local_files_only=True)
-    except PackweightError:  # a model need not have one, and its source may be gone
-        return None
+def _write_tensors(output: FolderOutput, source: Any, state: dict[str, Tensor], tokenizer: Any, extended: bool) -> None:
+    """Weights alone replace only the weights of the folder's model. A diffusers model brings its config."""
+    config = json.loads(source.to_json_string()) if hasattr(source, "to_json_string") else None
+    if config is None:
+        present = [*companions_in(output.target), "generation_config.json"]
+        output.kept |= {name for name in present if tokenizer is None or not TOKENIZER.fullmatch(name)}
+    writer = FolderWriter(output, state, config, extended)
+    writer.biased = {name.removesuffix(".bias") for name in map(str, state) if name.endswith(".bias")}
+    for name, tensor in state.items():
+        writer.add(name, tensor)
+    writer.finish()
+    if tokenizer is not None:
+        save_tokenizer(output, tokenizer)
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The tensor in `dtype` if that changes no value."""
+    """What loading widened gets its stored dtype back, if that changes no value."""
     if isinstance(tensor, PackedTensor) or tensor.dtype != torch.float32 or tensor.is_meta:
         return tensor
     narrow = tensor.detach().to(dtype)

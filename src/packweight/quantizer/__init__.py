@@ -1,1 +1,1 @@
-"""Work on whole models: recipes, conversion and evaluation."""
+"""Work on whole models: source -> inventory -> plan -> encoding -> sink. Also calibration and evaluation."""

@@ -1,103 +1,173 @@
-"""From one checkpoint to another in a new format: the work of `packweight quantize`."""
+"""From one checkpoint to another in a new format, or to a model in memory, one tensor at a time."""
 
 import os
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from packweight.checkpoints.base import Checkpoint
-from packweight.checkpoints.source import Source, open_checkpoint
+from packweight.checkpoints.folder.output import FolderOutput
+from packweight.checkpoints.paths import same_file, user_path
+from packweight.checkpoints.publishing import Output
+from packweight.checkpoints.source import Source as SourceName
+from packweight.checkpoints.source import open_checkpoint
 from packweight.errors import PackweightError
-from packweight.formats.blocks import FLOAT_BLOCKS
-from packweight.formats.planar import FLOAT_TYPES
+from packweight.formats.registry import FORMATS
+from packweight.models.placement import Device
 from packweight.quantizer import ranks
-from packweight.quantizer.recipes import is_gguf, nearest_recipe, recipe_name
-from packweight.quantizer.streaming import Job, Report, is_transformers, silent
-from packweight.quantizer.to_folder import write_folder
-from packweight.quantizer.to_gguf import write_gguf
+from packweight.quantizer.budget import fit_budget
+from packweight.quantizer.calibration.request import choose_request, wants_text
+from packweight.quantizer.encoding import encoded
+from packweight.quantizer.imatrix import read_imatrix
+from packweight.quantizer.inventory import Inventory
+from packweight.quantizer.plan import Plan, make_plan, warn_of_misfits
+from packweight.quantizer.progress import Report, silent
+from packweight.quantizer.recipes import Recipe, parse_recipe
+from packweight.quantizer.sinks import open_sink, prepared
+from packweight.quantizer.sources import ModelSource, Source, open_source, source_files
 
 # Without an importance matrix, these lose most of a model's quality.
 _NEED_IMPORTANCE = ("iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "q2_k_s")
 
+PathName = str | os.PathLike[str]
 
+
+@torch.no_grad()
 def quantize_checkpoint(
-    source: Source,
-    output: str | os.PathLike[str],
+    name: SourceName,
+    path: PathName,
     format: str,
     *,
     bits: float | None = None,
-    imatrix: Path | None = None,
+    imatrix: PathName | None = None,
     calibration: Any = None,
     calibration_tokens: int | None = None,
     seed: int = 0,
-    statistics: Path | None = None,
-    save_imatrix: Path | None = None,
+    statistics: PathName | None = None,
+    save_imatrix: PathName | None = None,
     force: bool = False,
     report: Report = silent,
     **hub: Any,
 ) -> Path:
     """Writes a GGUF file or a folder, as the format asks. Plain floats go to a file if its name ends in .gguf."""
-    format, output = recipe_name(format), Path(os.path.expanduser(output))  # noqa: PTH111
-    named_gguf = output.suffix.lower() == ".gguf"
-    to_gguf = named_gguf if format in FLOAT_TYPES else is_gguf(format)
-    if named_gguf and not to_gguf:
-        raise PackweightError(f"{format} is not a GGUF type, so {output} cannot hold it; give a folder as the output")
-    nearest_recipe(format, bits)
-    if imatrix and (not to_gguf or format in FLOAT_BLOCKS):
-        raise PackweightError(f"{format} takes no --imatrix; GGUF's block types do, such as q4_k_m")
-    is_empty_folder = not to_gguf and output.is_dir() and not any(output.iterdir())
-    for path in (None if is_empty_folder else output, save_imatrix):
-        if path and os.path.lexists(path) and not force:
-            raise PackweightError(f"{path} already exists; give another name, or --force to replace it")
-    if save_imatrix and save_imatrix.resolve() == output.resolve():
-        raise PackweightError(f"the model and its importance matrix cannot both be {output}; give two names")
+    recipe, path = parse_recipe(format, bits), user_path(path)
+    to_gguf = _goes_to_gguf(recipe, path)
+    if imatrix and not (to_gguf and recipe.format.takes_calibration):
+        raise PackweightError(f"{recipe.name} takes no --imatrix; GGUF's block types do, such as q4_k_m")
+    output = Output(path, wait=False) if to_gguf else FolderOutput(path, overwrite=force, wait=False)
+    outputs = [output, *([Output(save_imatrix, wait=False)] if save_imatrix else [])]
+    work = user_path(statistics or path.absolute().with_name(f"{path.absolute().name}.calibration.partial"))
+    given = [user_path(each) for each in (imatrix, calibration) if isinstance(each, os.PathLike)]
 
-    checkpoint = open_checkpoint(source, **hub)
-    job = Job(checkpoint, format, bits, None, report)
-    with torch.no_grad(), ExitStack() as stack:
-        if any(option is not None for option in (calibration, calibration_tokens, bits)):
-            from packweight.quantizer.calibration.request import choose_request
-            from packweight.quantizer.calibration.study import studying_checkpoint
-
-            skeleton = _skeleton(checkpoint)
-            if request := choose_request(skeleton, format, bits, bool(imatrix), calibration, calibration_tokens, seed):
-                ranks.refuse_calibration()
-                folder = statistics or output.absolute().with_name(f"{output.absolute().name}.calibration.partial")
-                studying = studying_checkpoint(checkpoint, skeleton, request, folder, bool(statistics), report)
-                job = replace(job, study=stack.enter_context(studying))
-        if (statistics or save_imatrix) and not job.study:
+    # The calibration's files outlast publishing, so that a run that fails even there can be taken up.
+    with ExitStack() as kept_last, ExitStack() as stack:
+        if ranks.is_first():
+            _claim(stack, outputs, work, force)
+        checkpoint = open_checkpoint(name, **hub)
+        _refuse_inputs(outputs, [checkpoint.path, *source_files(checkpoint), *given])
+        source = open_source(checkpoint, to_gguf, needs_model=wants_text(recipe, bool(imatrix), calibration))
+        request = choose_request(
+            getattr(source, "model", None), recipe, bool(imatrix), calibration, calibration_tokens, seed
+        )
+        if (statistics or save_imatrix) and not request:
             raise PackweightError("--statistics and --save-imatrix need a --calibration: a text file, or self")
-        _warn_of_losses(checkpoint, format, bool(imatrix or job.study))
-        if save_imatrix and job.study:
-            job.study.save_importance(save_imatrix)
-        if to_gguf:
-            write_gguf(job, output, imatrix)
+
+        inventory = _stored_part(source, recipe, to_gguf)
+        importance, keys = read_imatrix(user_path(imatrix), inventory) if imatrix else (None, {})
+        plan = make_plan(inventory, recipe, {"importance": importance})
+        _check_plan(source, plan)
+        _warn_of_losses(checkpoint, recipe, bool(imatrix or request))
+        sink = open_sink(output, source, plan, keys) if ranks.is_first() else ranks.help_first
+
+        calibrator = None
+        if request and isinstance(source, ModelSource):
+            from packweight.quantizer.calibration.calibrator import calibrating_checkpoint
+
+            ranks.refuse_calibration()
+            calibrator = kept_last.enter_context(
+                calibrating_checkpoint(source, request, work, bool(statistics), report)
+            )
+            if save_imatrix:
+                calibrator.save_importance(outputs[1])
+        plan = fit_budget(plan, source.tensors, calibrator, report)
+        sink(encoded(prepared(source, source.tensors(report), plan, to_gguf), plan, calibrator))
+    return path
+
+
+@torch.no_grad()
+def load_quantized(checkpoint: Checkpoint, format: str, bits: float | None, dtype: torch.dtype, device: Device) -> Any:
+    """The dense model is never held. No text is used, so that loading stays quick."""
+    recipe, source = parse_recipe(format, bits), ModelSource(checkpoint)
+    plan = make_plan(source.inventory(recipe.format), recipe, {}, in_memory=True)
+    _check_plan(source, plan)
+    plan = fit_budget(plan, source.tensors, None, silent)
+    return source.stored.build(dtype, device, encoded(source.tensors(), plan))
+
+
+def _goes_to_gguf(recipe: Recipe, path: Path) -> bool:
+    is_named = path.suffix.lower() == ".gguf"
+    if is_named and not recipe.format.in_gguf:
+        raise PackweightError(
+            f"{recipe.name} is not a GGUF type, so {path} cannot hold it; give a folder as the output"
+        )
+    return is_named if recipe.format.lossless else recipe.format.in_gguf
+
+
+def _claim(stack: ExitStack, outputs: Sequence[Output], work: Path, force: bool) -> None:
+    """Whether an output exists is asked under its lock, so that of two runs only one finds the place free."""
+    if len(outputs) > 1 and same_file(outputs[0].path, outputs[1].path):
+        raise PackweightError(f"the model and its importance matrix cannot both be {outputs[0].path}; give two names")
+    for output in outputs:
+        stack.enter_context(output)
+        if output.target.is_dir():
+            others = [each for each in output.target.iterdir() if not each.name.startswith("packweight-")]
+            is_taken = any(not same_file(each, work) for each in others)
         else:
-            write_folder(job, output)
-    return output
+            is_taken = os.path.lexists(output.path)
+        if is_taken and not force:
+            raise PackweightError(f"{output.path} already exists; give another name, or --force to replace it")
 
 
-def _skeleton(checkpoint: Checkpoint) -> Any:
-    if not is_transformers(checkpoint):
-        return None
-    from packweight.models.assemble import build_skeleton
-    from packweight.models.pretrained import open_model
-
-    return build_skeleton(open_model(checkpoint.path).config)
+def _refuse_inputs(outputs: Sequence[Output], inputs: list[Path]) -> None:
+    for output in outputs:
+        if replaced := output.replaced_inputs(inputs):
+            raise PackweightError(f"writing {output.path} would replace {replaced[0]}, an input; give another name")
 
 
-def _warn_of_losses(checkpoint: Checkpoint, format: str, has_importance: bool) -> None:
+def _stored_part(source: Source, recipe: Recipe, to_gguf: bool) -> Inventory:
+    """A folder of floats packs nothing, and a GGUF file of a listed family leaves a vision tower out."""
+    inventory = source.inventory(recipe.format)
+    if recipe.format.lossless and not to_gguf:
+        return Inventory({})
+    towers = [name for name, weight in inventory.weights.items() if not weight.file_names]
+    return inventory.without(towers) if inventory.in_llama_form else inventory
+
+
+def _check_plan(source: Source, plan: Plan) -> None:
+    path, recipe = source.checkpoint.path, plan.recipe
+    if not plan.choices and not recipe.format.lossless:
+        if plan.misfits or isinstance(source, ModelSource):
+            raise PackweightError(f"{path} has no weight that {recipe.name} can hold; nf4 takes any shape")
+        warnings.warn(
+            f"nothing in {path} was quantized: that takes a matrix of more than 1024 values whose name ends in "
+            ".weight and, in a diffusion model, that lies in a block",
+            stacklevel=2,
+        )
+    warn_of_misfits(plan)
+
+
+def _warn_of_losses(checkpoint: Checkpoint, recipe: Recipe, has_importance: bool) -> None:
     found = {info.format for info in checkpoint.tensors.values() if len(info.shape) > 1}
-    quantized = sorted(found - {*FLOAT_TYPES, "f64", "bool", "u8", "i8", "i16", "i32", "i64"})
-    if quantized and format not in FLOAT_TYPES:
+    quantized = sorted(name for name in found if name in FORMATS and not FORMATS[name].lossless)
+    if quantized and not recipe.format.lossless:
         warnings.warn(
             f"{checkpoint.path} is already quantized ({', '.join(quantized)}), and quantizing it again adds a second "
             "loss; start from the original model if you have it",
             stacklevel=3,
         )
-    if format in _NEED_IMPORTANCE and not has_importance:
-        warnings.warn(f"{format} loses much of a model's quality without --calibration or --imatrix", stacklevel=3)
+    if recipe.name in _NEED_IMPORTANCE and not has_importance:
+        warnings.warn(f"{recipe.name} loses much of a model's quality without --calibration or --imatrix", stacklevel=3)

@@ -1,23 +1,26 @@
 """Packing and unpacking the weights of a live model, one at a time."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from packweight.errors import PackweightError
-from packweight.formats.planar import FLOAT_TYPES
+from packweight.formats.registry import FORMATS
 from packweight.kernels import COMPUTE_DTYPES
 from packweight.models.equip import equip
-from packweight.quantizer.budget import plan_within_budget
+from packweight.models.origin import origin_of
+from packweight.models.placer import assign
+from packweight.quantizer import inventory
+from packweight.quantizer.budget import fit_budget
 from packweight.quantizer.calibration.request import Request, choose_request
-from packweight.quantizer.planning import pack, plan_model
-from packweight.quantizer.recipes import BUDGETED, nearest_recipe, recipe_name
-from packweight.quantizer.streaming import silent
-from packweight.quantizer.weights import Patterns, Weight, assign, find_weights, parameter_slots, unknown_stacks
+from packweight.quantizer.encoding import encoded
+from packweight.quantizer.layers import Patterns, matching_names, tied_groups, unknown_stacks
+from packweight.quantizer.plan import Plan, make_plan, warn_of, warn_of_misfits
+from packweight.quantizer.progress import silent
+from packweight.quantizer.recipes import parse_recipe
 from packweight.tensor import PackedTensor
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -44,74 +47,52 @@ def quantize_model(
     `calibration` is text, a text file's path, token ids, "self" for text that the model samples from `seed`, "none", or
     a dict of each layer's inputs. With `bits` it is "self" by default, and otherwise "none".
     """
-    format = recipe_name(format)
-    weights = find_weights(model, skip)
+    recipe, skipped = parse_recipe(format, options.pop("bits", None)), matching_names(model, skip)
     if isinstance(calibration, Mapping):
         options["calibration"], request = calibration, None
     else:
         has_importance = options.get("importance") is not None
-        request = choose_request(
-            model, format, options.get("bits"), has_importance, calibration, calibration_tokens, seed
-        )
+        request = choose_request(model, recipe, has_importance, calibration, calibration_tokens, seed)
     # A weight that cannot be packed should stop the work before the calibration, and not after it.
-    plan = plan_model(model, weights, nearest_recipe(format, options.get("bits")), options)
+    plan = make_plan(inventory.of_model(model, recipe.format).without(skipped), recipe, options, in_memory=True)
     if not plan.choices and not plan.misfits:
-        raise PackweightError(f"this {type(model).__name__} has no weight that {format} packs, or skip names them all")
+        kind = type(model).__name__
+        raise PackweightError(f"this {kind} has no weight that {recipe.name} packs, or skip names them all")
     for name in plan.choices:
-        _check(weights[name])
+        _check(name, model.get_parameter(name))
+    _warn(model, plan, skipped)
 
-    _warn(
-        "these weights are already packed, and quantizing them again adds a second loss: {}. "
-        "Start from the unquantized model if you have it",
-        [name for name in plan.choices if _is_quantized(weights[name].parameter)],
-    )
-    _warn(
-        f"these weights are left as they are, since their rows do not fit {format}: {{}}. nf4 takes any shape",
-        [f"{name} {list(weights[name].shape)}" for name in plan.misfits],
-    )
-    _warn(
-        f"these weights get another type, since their rows do not fit the blocks of {format}: {{}}",
-        [
-            f"{name} {list(weights[name].shape)} as {plan.choices[name].format}"
-            for name in plan.fallbacks
-            if format not in BUDGETED
-        ],
-    )
-    _warn(
-        "these experts stay dense, since transformers' ExpertsInterface does not run them: {}. "
-        "Pack them with pw.quantize, and multiply with pw.grouped_linear",
-        unknown_stacks(model, skip),
-    )
+    def tensors(names: Mapping[str, Any] = plan.inventory.weights) -> Iterator[tuple[str, Tensor]]:
+        return ((name, model.get_parameter(name).detach()) for name in names)
 
-    with _changing(model), _studying(model, request, tokenizer) as study:
-        matrices = ((name, weight.matrix()) for name, weight in weights.items())
-        plan = plan_within_budget(model, weights, format, options, matrices, study, silent)
-        for name, choice in plan.choices.items():
-            try:
-                weights[name].assign(pack(weights[name].matrix(), choice, study.calibration(name) if study else None))
-            except PackweightError as error:
-                raise PackweightError(f"cannot quantize {name}: {error}") from error
+    origin = origin_of(model)
+    with _changing(model), _calibrating(model, request, tokenizer) as calibrator:
+        plan = fit_budget(plan, tensors, calibrator, silent)
+        for name, packed in encoded(tensors(plan.choices), plan, calibrator):
+            origin.quantized |= _is_quantized(packed)
+            parameter = nn.Parameter(cast(PackedTensor, packed).tiled(), requires_grad=False)
+            assign(model, dict.fromkeys(plan.inventory.weights[name].names, parameter))
     return model
 
 
 def dequantize_model(model: Model) -> Model:
     """Decode every packed weight in place, and return the model. The weights train unless others in it are frozen."""
-    groups = parameter_slots(model)
+    groups = tied_groups(model)
     dense = [w.requires_grad for w in model.parameters() if w.is_floating_point() and not isinstance(w, PackedTensor)]
     with _changing(model):
-        for slots in groups:
-            weight = getattr(slots[0].module, slots[0].attribute)
+        for names in groups:
+            weight = model.get_parameter(names[0])
             if isinstance(weight, PackedTensor):
-                assign(slots, weight.dequantize().contiguous(), requires_grad=all(dense))
+                assign(model, dict.fromkeys(names, nn.Parameter(weight.dequantize().contiguous(), all(dense))))
     return model
 
 
-def _studying(model: nn.Module, request: Request | None, tokenizer: Any) -> AbstractContextManager[Any]:
+def _calibrating(model: nn.Module, request: Request | None, tokenizer: Any) -> AbstractContextManager[Any]:
     if request is None:
         return nullcontext()
-    from packweight.quantizer.calibration.study import studying_model  # it imports transformers
+    from packweight.quantizer.calibration.calibrator import calibrating_model  # it imports transformers
 
-    return studying_model(model, request, tokenizer)
+    return calibrating_model(model, request, tokenizer)
 
 
 @contextmanager
@@ -124,25 +105,39 @@ def _changing(model: nn.Module) -> Iterator[None]:
         equip(model)
 
 
-def _is_quantized(value: torch.Tensor) -> bool:
+def _is_quantized(value: Tensor) -> bool:
     """Float matrices are held packed too, at no loss."""
-    return isinstance(value, PackedTensor) and not set(value.format.split("+")) <= FLOAT_TYPES.keys()
+    return isinstance(value, PackedTensor) and not all(FORMATS[name].lossless for name in value.format.split("+"))
 
 
-def _check(weight: Weight) -> None:
-    value = weight.parameter
+def _check(name: str, value: Tensor) -> None:
     if value.is_meta:
-        raise PackweightError(f"cannot quantize {weight.name}: it has no values. Load the model without offloading")
+        raise PackweightError(f"cannot quantize {name}: it has no values. Load the model without offloading")
     if value.dtype not in COMPUTE_DTYPES:
         raise PackweightError(
-            f"cannot quantize {weight.name}: it is {value.dtype}. Load the model in float32, float16 or bfloat16"
+            f"cannot quantize {name}: it is {value.dtype}. Load the model in float32, float16 or bfloat16"
         )
     # The extremes show any NaN or infinity, with no mask of the weight's size.
     if not isinstance(value, PackedTensor) and not torch.stack(value.detach().aminmax()).isfinite().all():
-        raise PackweightError(f"cannot quantize {weight.name}: it holds NaN or infinity. Repair it, or name it in skip")
+        raise PackweightError(f"cannot quantize {name}: it holds NaN or infinity. Repair it, or name it in skip")
 
 
-def _warn(message: str, names: list[str], shown: int = 3) -> None:
-    if names:
-        more = f" and {len(names) - shown} more" if len(names) > shown else ""
-        warnings.warn(message.format(", ".join(names[:shown]) + more), stacklevel=3)
+def _warn(model: nn.Module, plan: Plan, skipped: set[str]) -> None:
+    recipe, weights = plan.recipe, plan.inventory.weights
+    warn_of(
+        "these weights are already packed, and quantizing them again adds a second loss: {}. "
+        "Start from the unquantized model if you have it",
+        [name for name in plan.choices if _is_quantized(model.get_parameter(name))],
+    )
+    warn_of_misfits(plan)
+    warn_of(
+        f"these weights get another type, since their rows do not fit the blocks of {recipe.name}: {{}}",
+        [f"{name} {list(weights[name].shape)} as {plan.choices[name].format}" for name in plan.fallbacks]
+        if not recipe.is_budget
+        else [],
+    )
+    warn_of(
+        "these experts stay dense, since transformers' ExpertsInterface does not run them: {}. "
+        "Pack them with pw.quantize, and multiply with pw.grouped_linear",
+        unknown_stacks(model, skipped),
+    )

@@ -154,15 +154,15 @@ _FALLBACKS = {
 }
 
 
-def choose_type(format: str, role: str, shape: Sequence[int], place: Place) -> str:
-    """The type under a mix or a single GGUF type, or its fallback if rows of this length cannot have it."""
-    name = _preferred_type(format, role, shape, place)
-    while name in GGUF_BLOCKS and shape[-1] % GGUF_BLOCKS[name].values:
+def fitting_type(name: str, columns: int) -> str:
+    """The type itself, or its fallback if rows of this length cannot have it."""
+    while name in GGUF_BLOCKS and columns % GGUF_BLOCKS[name].values:
         name = _FALLBACKS.get(name, "f16")
     return name
 
 
-def _preferred_type(format: str, role: str, shape: Sequence[int], place: Place) -> str:
+def preferred_type(format: str, role: str, shape: Sequence[int], place: Place) -> str:
+    """Under a mix or a single block type."""
     mix = MIXES.get(format) or _Mix(format)
     if role == "head":
         return "q8_0" if shape[-1] % GGUF_BLOCKS[mix.base].values else mix.head

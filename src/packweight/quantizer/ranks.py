@@ -5,22 +5,18 @@ to the first, which writes the output in the order that one process would.
 """
 
 import contextlib
-import tempfile
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from datetime import timedelta
-from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from packweight.errors import PackweightError
-
-Writer = TypeVar("Writer")
 
 # How many encoded tensors a rank may hold while it works ahead of the writer.
 _MOST_UNSENT = 8
@@ -127,22 +123,9 @@ def share(tensor: Tensor, encode: Callable[..., Tensor], *args: Any) -> Tensor:
     return tensor
 
 
-def on_first(writer: Callable[..., Writer], *args: Any, **options: Any) -> Writer:
-    """The writer on the first rank, and one that discards everything on the others."""
-    return writer(*args, **options) if is_first() else cast(Writer, _Discarding())
-
-
-class _Discarding:
-    def __enter__(self) -> "_Discarding":
-        self._scratch = tempfile.TemporaryDirectory()
-        self.folder = Path(self._scratch.name)
-        return self
-
-    def add(self, name: str, tensor: Tensor) -> None:
-        pass
-
-    def __exit__(self, kind: Any, *details: Any) -> None:
-        self._scratch.cleanup()
-        if kind is None and (team := _team.get()):
-            team.flush()
-            raise _FinishedError
+def help_first(tensors: Iterable[Any]) -> None:
+    """The sink of the ranks that do not write. It leaves the block of `together`."""
+    deque(tensors, maxlen=0)
+    if team := _team.get():
+        team.flush()
+    raise _FinishedError

@@ -1,43 +1,149 @@
-"""A checkpoint as the parameters of a transformers model, checked as they stream by."""
+"""A checkpoint as a stream of tensors: those of a transformers model, or the stored ones under their own names."""
 
+import math
+import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from packweight.architectures import comfy
+from packweight.architectures.matrices import EMBEDDING
 from packweight.checkpoints.base import Checkpoint
+from packweight.checkpoints.folder.companions import companions_in
+from packweight.checkpoints.gguf import GGUFCheckpoint
+from packweight.checkpoints.gguf.checkpoint import SHARD_NAME
 from packweight.errors import PackweightError
-from packweight.models.assemble import build_skeleton, is_disposable
-from packweight.models.pretrained import StoredModel, open_model
-from packweight.quantizer.streaming import blaming, dense
+from packweight.formats.format import Format
+from packweight.formats.registry import FORMATS
+from packweight.models.parameters import state_without_copies
+from packweight.quantizer import inventory
+from packweight.quantizer.inventory import Inventory
+from packweight.quantizer.progress import Report, silent
 from packweight.tensor import PackedTensor
 
 
-def checked_model(checkpoint: Checkpoint) -> StoredModel:
-    """Its tensors are finite and make the whole model, so that nothing is written that would not load."""
-    model = open_model(checkpoint.path)
-    skeleton = build_skeleton(model.config)
-    places = skeleton.state_dict()
-    ties = skeleton.all_tied_weights_keys
+class Source(ABC):
+    shapes: dict[str, tuple[int, ...]]  # of each tensor that `tensors` gives
 
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        missing = dict.fromkeys(name for name in places if name not in ties)
-        for name, tensor in model.tensors:
-            with blaming(checkpoint, name):
-                if name not in places:
-                    if is_disposable(skeleton, name):
-                        continue
-                    raise PackweightError(f"a {type(skeleton).__name__} has no such parameter; check config.json")
-                if tensor.numel() != places[name].numel():
-                    raise PackweightError(f"its shape is {list(tensor.shape)}, not {list(places[name].shape)}")
-                if not isinstance(tensor, PackedTensor):
-                    dense(tensor)
-            missing.pop(name, None)
-            yield name, tensor if tensor.shape == places[name].shape else tensor.reshape(places[name].shape)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    @abstractmethod
+    def inventory(self, format: Format) -> Inventory: ...
+
+    @abstractmethod
+    def _read(self) -> Iterator[tuple[str, Tensor]]: ...
+
+    def tensors(self, report: Report = silent, stage: str = "quantizing") -> Iterator[tuple[str, Tensor]]:
+        """Asking for the next releases the file's pages behind the last."""
+        done, total = 0, sum(map(math.prod, self.shapes.values()))
+        report(stage, 0, 100)
+        for name, tensor in self._read():
+            yield name, tensor
+            done += tensor.numel()
+            report(stage, 100 * done // max(total, 1), 100)
+
+
+class TensorSource(Source):
+    """A llama.cpp file, a diffusion model or bare tensors. ComfyUI's GGUF files hold the diffusion model alone."""
+
+    def __init__(self, checkpoint: Checkpoint, to_gguf: bool) -> None:
+        super().__init__(checkpoint)
+        self.is_llama_file = to_gguf and _is_llama_file(checkpoint)
+        names = checkpoint.tensors
+        self.names = comfy.stored_names(names) if to_gguf and not self.is_llama_file else {name: name for name in names}
+        self.shapes = {new: names[name].shape for name, new in self.names.items()}
+        if left_out := len(names) - len(self.names):
+            warnings.warn(f"{left_out} tensors outside {comfy.PREFIX}* are left out, as ComfyUI expects", stacklevel=2)
+
+    def inventory(self, format: Format) -> Inventory:
+        stored = {new: self.checkpoint.tensors[name] for name, new in self.names.items()}
+        if self.is_llama_file:
+            found = inventory.of_llama_file(self.shapes, self.checkpoint.metadata)
+        else:
+            found = inventory.of_tensors(self.shapes, format)
+        holds_floats = {name for name, info in stored.items() if info.format in FORMATS or info.format[0] == "f"}
+        return found.without({name for name, info in stored.items() if name not in holds_floats or 0 in info.shape})
+
+    def _read(self) -> Iterator[tuple[str, Tensor]]:
+        for name, new_name in self.names.items():
+            yield new_name, self.checkpoint.read(name)
+            self.checkpoint.release(name)
+
+
+class ModelSource(Source):
+    """Its tensors make the whole model, each tied one once, so that nothing is written that would not load."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        from packweight.models.pretrained import open_model
+
+        super().__init__(checkpoint)
+        self.stored = open_model(checkpoint)
+        self.model: Any = self.stored.skeleton()
+        self.state = state_without_copies(self.model)
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self.state.items()}
+
+    def inventory(self, format: Format) -> Inventory:
+        return inventory.of_model(self.model, format)
+
+    def _read(self) -> Iterator[tuple[str, Tensor]]:
+        from packweight.models.assemble import is_disposable
+
+        path, kind = self.checkpoint.path, type(self.model).__name__
+        names = {id(tensor): name for name, tensor in self.state.items()}
+        places, missing = self.model.state_dict(keep_vars=True), dict(self.shapes)
+        for stored, tensor in self.stored.tensors():
+            if stored not in places:
+                if is_disposable(self.model, stored):
+                    continue
+                raise PackweightError(f"{path}: a {kind} has no parameter {stored!r}; check config.json")
+            name = stored if stored in self.shapes else names[id(places[stored])]
+            if (shape := missing.pop(name, None)) is None:
+                if isinstance(self.checkpoint, GGUFCheckpoint):  # early files hold T5's embedding three times
+                    continue
+                raise PackweightError(f"{path}: {stored!r} differs from {name!r}, though a {kind} ties the two")
+            if tensor.numel() != math.prod(shape):
+                raise PackweightError(f"{path}: {stored!r} has shape {list(tensor.shape)}, not {list(shape)}")
+            if isinstance(tensor, PackedTensor) and tensor.format == "f8_e4m3":  # its scale has no place in the plan
+                tensor = tensor.dequantize(torch.float32)
+            yield name, tensor if tensor.shape == shape else tensor.reshape(shape)
         if missing:
             raise PackweightError(
-                f"{checkpoint.path} lacks {len(missing)} tensors of a {type(skeleton).__name__}, such as "
-                f"{next(iter(missing))!r}; fetch it again. Nothing was written"
+                f"{path} lacks {len(missing)} tensors of a {kind}, such as {next(iter(missing))!r}; fetch it again"
             )
 
-    return replace(model, tensors=tensors())
+
+def is_transformers(checkpoint: Checkpoint) -> bool:
+    if isinstance(checkpoint, GGUFCheckpoint):
+        return _is_llama_file(checkpoint) or "model_type" in str(checkpoint.metadata.get("config"))
+    return "model_type" in checkpoint.metadata
+
+
+def open_source(checkpoint: Checkpoint, to_gguf: bool, needs_model: bool) -> Source:
+    """From one llama.cpp file to another no model is needed, so every architecture works and nothing else changes."""
+    is_copy = to_gguf and _is_llama_file(checkpoint) and not needs_model
+    return ModelSource(checkpoint) if is_transformers(checkpoint) and not is_copy else TensorSource(checkpoint, to_gguf)
+
+
+def source_files(checkpoint: Checkpoint) -> list[Path]:
+    """All that a run reads of it."""
+    path = checkpoint.path
+    if isinstance(checkpoint, GGUFCheckpoint):
+        shard = SHARD_NAME.fullmatch(path.name)
+        siblings = path.parent.iterdir() if shard else ()
+        return [
+            path,
+            *(each for each in siblings if shard and each != path and each.name.startswith(shard["stem"] + "-0")),
+        ]
+    folder = path if path.is_dir() else path.parent
+    weights = [each for each in path.iterdir() if each.suffix in (".safetensors", ".bin")] if path.is_dir() else [path]
+    others = [folder / name for name in ("config.json", "generation_config.json", *companions_in(folder))]
+    return [file for file in weights + others if file.is_file()]
+
+
+def _is_llama_file(checkpoint: Checkpoint) -> bool:
+    return isinstance(checkpoint, GGUFCheckpoint) and EMBEDDING in checkpoint.tensors

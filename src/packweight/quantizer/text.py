@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from packweight.checkpoints.paths import user_path
 from packweight.errors import PackweightError
 
 
@@ -11,7 +12,7 @@ def read_text(path: str | Path) -> str:
     """The file's text, whichever Unicode encoding, byte order mark and line endings it was saved with."""
     try:
         # Despite its home, the detection is not particular to JSON: it tells UTF-8, UTF-16 and UTF-32 apart.
-        data = Path(path).read_bytes()
+        data = user_path(path).read_bytes()
         text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise PackweightError(f"cannot read the text file {path}: {error.strerror}") from error

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from packweight import kernels
-from packweight.formats import exl2, tiling
-from packweight.formats.higgs import matrix as higgs
+from packweight.formats import tiling
 from packweight.formats.layout import ceil_div, parse_layout
 from packweight.formats.matrix import PackedMatrix, map_bytes
+from packweight.formats.registry import FORMATS
 from packweight.formats.tiling import TILE_ROWS
 
 Parts = Sequence[PackedMatrix]
@@ -123,11 +123,10 @@ def join_experts(stacks: Sequence[Parts]) -> list[PackedMatrix] | None:
         pieces = [slice_rows(parts, start, stop)[0] for parts in stacks]
         tiled = any(piece.layout.tiled for piece in pieces)
         if not all(_same_layout(pieces[0], piece) for piece in pieces):
-            families = {"exl2" if p.layout.codes == "mixed" else "higgs" if p.layout.rotation else None for p in pieces}
-            if families not in ({"exl2"}, {"higgs"}):
+            if len({piece.layout.format for piece in pieces}) > 1:
                 return None
             experts = [arrange(piece.expert(index), False) for piece in pieces for index in range(len(piece.rows))]
-            unified = exl2.unify(experts) if families == {"exl2"} else higgs.unify(experts)
+            unified = FORMATS[pieces[0].layout.format].unify(experts)
             if unified is None:
                 return None
             pieces = [map_bytes(matrix, lambda data: data[None]) for matrix in unified]

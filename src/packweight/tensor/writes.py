@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from packweight.errors import PackweightError
-from packweight.formats.encode import encode, format_name
-from packweight.formats.reencode import encode_like
+from packweight.formats.format import Format
+from packweight.formats.registry import FORMATS, format_name
 from packweight.tensor.manners import clone, to
 from packweight.tensor.packed import DTYPES, PackedTensor, decode
 from packweight.tensor.parts import arrange, joined_shape, spans
@@ -29,7 +29,11 @@ def quantize(tensor: Tensor, format: str, **options: Any) -> PackedTensor:
 
     The result has the tensor's shape, dtype and device. `options` are the format's own.
     """
-    name = format_name(format)
+    return quantize_as(tensor, FORMATS[format_name(format)], **options)
+
+
+def quantize_as(tensor: Tensor, format: Format, **options: Any) -> PackedTensor:
+    name = format.name
     if not isinstance(tensor, Tensor) or tensor.dtype not in DTYPES:
         found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
         raise PackweightError(f"only a float16, bfloat16, float32 or float64 tensor can be quantized, not {found}")
@@ -38,7 +42,7 @@ def quantize(tensor: Tensor, format: str, **options: Any) -> PackedTensor:
     if tensor.is_meta:
         raise PackweightError("a tensor on the meta device has no values to quantize; load it first")
     dense = tensor.dequantize(torch.float32) if isinstance(tensor, PackedTensor) else tensor.detach()
-    matrix = encode(_encodable(dense.flatten(1) if dense.dim() > 3 else dense, name), name, **options)
+    matrix = format.encode(_encodable(dense.flatten(1) if dense.dim() > 3 else dense, name), **options)
     if (budget := options.get("bits")) and (spent := 8 * matrix.nbytes / tensor.numel()) > _BUDGET_SLACK * budget:
         warnings.warn(
             f"{name} takes at least {spent:.2f} bits a weight for the shape {list(tensor.shape)}, so bits={budget} "
@@ -61,7 +65,7 @@ def requantized(weight: PackedTensor, dense: Tensor) -> PackedTensor:
     values, shape = (dense.mT if weight.transposed else dense).flatten(), joined_shape(weight.parts)
     rows = F.pad(values, (0, math.prod(shape) - len(values))).view(shape)
     parts = [
-        arrange(encode_like(rows[..., start:stop, :].contiguous(), part), part.layout.tiled)
+        arrange(FORMATS[part.layout.format].encode_like(rows[..., start:stop, :].contiguous(), part), part.layout.tiled)
         for part, start, stop in spans(weight.parts)
     ]
     return to(weight.with_parts(parts), device=weight.device)

@@ -10,9 +10,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import EXACT_TOLERANCE, FAST_TOLERANCE, relative_error
+from support import EXACT_TOLERANCE, FAST_TOLERANCE, encode, relative_error
 
-from packweight.formats.encode import encode
 from packweight.formats.matrix import PackedMatrix
 from packweight.formats.synthetic import KINDS, random_matrix
 from packweight.formats.tiling import arrange

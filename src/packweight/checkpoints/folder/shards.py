@@ -4,6 +4,7 @@ import re
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from packweight.checkpoints.folder.files import read_json
+from packweight.checkpoints.folder.swap import listed_names
 from packweight.checkpoints.selection import refuse_lookalike
 from packweight.errors import PackweightError
 
@@ -27,7 +28,7 @@ def unsharded_name(name: str) -> str:
 
 def weight_files(folder: Path) -> list[Path]:
     """An index is followed only if its files exist: EXL2 folders carry that of their source."""
-    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith(_NOT_WEIGHTS))
+    names = [name for name in listed_names(folder) if not name.startswith(_NOT_WEIGHTS)]
     families: dict[str, list[str]] = {}
     for name in names:
         if name.endswith((".safetensors", ".bin")):

@@ -1,21 +1,21 @@
 """Writes a folder one tensor at a time, holding none of them in memory."""
 
 import json
-import os
-import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from packweight.checkpoints.folder.companions import holds_model_config
 from packweight.checkpoints.folder.files import read_json
+from packweight.checkpoints.folder.output import FolderOutput
 from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, Scheme, scheme_class
+from packweight.checkpoints.folder.shard_writer import ShardWriter, header_bytes, header_room
 from packweight.checkpoints.folder.shards import INDEX_SUFFIX
-from packweight.checkpoints.folder.spooling import SpooledFile
-from packweight.checkpoints.folder.staging import new_staging_folder, publish
-from packweight.checkpoints.writer import Writer
+from packweight.checkpoints.writer import require_values, saving_tensor
 from packweight.errors import PackweightError
+from packweight.formats.host import on_cpu
 from packweight.formats.planar import FLOAT_TYPES
 from packweight.tensor import PackedTensor
 from packweight.tensor.parts import arrange
@@ -24,20 +24,22 @@ SHARD_BYTES = 4 << 30
 _QUANTIZATION_KEYS = ("quantization_config", "quantization_bit", "quantization_embeddings")
 
 
-class FolderWriter(Writer):
-    """`config` becomes config.json, with its quantization keys set to match the tensors. Without one, the folder keeps
-    the config that it has. Further files, such as a tokenizer's, can be put in `folder` during the block.
-    A layer that its ecosystem cannot hold is stored dense with a warning or, if `extended`, in a form of our own.
+class FolderWriter:
+    """Fills the draft of `output`: `add` each tensor, and then `finish`. `names` tells about how many will come.
+
+    `config` becomes config.json, with its quantization keys set to match the tensors. Without one, the folder keeps
+    the config that it has. A layer that its ecosystem cannot hold is stored dense with a warning or, if `extended`, in
+    a form of our own.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], config: Mapping[str, Any] | None = None, extended: bool = False
+        self, output: FolderOutput, names: Iterable[str], config: Mapping[str, Any] | None, extended: bool = False
     ) -> None:
-        super().__init__(path)
-        self.extended = extended
-        if self.path.is_file() or (self.path.suffix in (".safetensors", ".bin") and not self.path.is_dir()):
-            raise PackweightError(f"{self.path} names a file; give a folder, or a file name that ends in .gguf")
-        config = read_json(self.path / "config.json") if config is None else config
+        self.path, self.folder, self.extended = output.path, output.draft, extended
+        self._header_room = header_room(names)
+        if config is None:
+            config = read_json(output.target / "config.json")
+            output.edited |= {"config.json"} if holds_model_config(output.target) else set()
         self.config = {key: value for key, value in config.items() if key not in _QUANTIZATION_KEYS}
         # What the caller knows ahead of the tensors, as module names: those with a bias, dense linear layers that
         # are not stored because they are tied, and tables that no loader would take for linear layers.
@@ -46,7 +48,7 @@ class FolderWriter(Writer):
         self.embeddings: set[str] = set()
         self._obstacles: dict[str, str] = {}
         self._scheme: Scheme | None = None
-        self._shards: list[SpooledFile] = []
+        self._shards: list[ShardWriter] = []
         self._biases: dict[str, Tensor] = {}
         self._packed: set[str] = set()
         self._dense: list[str] = []
@@ -54,18 +56,12 @@ class FolderWriter(Writer):
 
     def add(self, name: str, tensor: Tensor, obstacle: str | None = None) -> None:
         """A packed weight is stored as [..., out, in], even if it is held transposed."""
-        with self._adding(name, tensor):
+        with saving_tensor(self.path, name, tensor):
+            require_values(tensor)
             self._add(name, tensor, obstacle)
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
-        with self._writing():
-            (self.folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-
-    def _start(self) -> None:
-        self.folder = new_staging_folder(self.path)
-
-    def _clean_up(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        (self.folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
     def _add(self, name: str, tensor: Tensor, obstacle: str | None) -> None:
         tensor = plain_floats(tensor.detach()).cpu()
@@ -107,32 +103,31 @@ class FolderWriter(Writer):
 
     def _store(self, tensors: Mapping[str, Tensor]) -> None:
         """The tensors of one layer stay in one shard."""
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        if self._shards and self._shards[-1].size + size > SHARD_BYTES:
-            self._shards[-1].close()
-        if not self._shards or self._shards[-1].closed:
-            self._shards.append(SpooledFile(self.folder / f"{len(self._shards)}.part"))
-        for key, tensor in tensors.items():
+        for key in tensors:
             if key in self._keys or key == "__metadata__":
                 raise PackweightError(f"the name {key!r} is taken; rename the tensor")
             self._keys.add(key)
-            self._shards[-1].append(key, tensor)
+        size, room = sum(tensor.nbytes for tensor in tensors.values()), header_bytes(tensors)
+        if not self._shards or self._shards[-1].size + size > SHARD_BYTES or self._shards[-1].room < room:
+            self._shards.append(ShardWriter(self.folder / f"{len(self._shards)}.part", max(self._header_room, room)))
+        self._shards[-1].append(tensors)
 
-    def _finish(self) -> None:
+    @on_cpu()
+    def finish(self) -> None:
         scheme = self._scheme
         for name, bias in self._biases.items():
             of_packed_layer = name.removesuffix(".bias") in self._packed
             self._store({name: scheme.write_bias(bias) if scheme and of_packed_layer else bias})
         if not self._shards:
             raise PackweightError(f"there are no tensors to save in {self.path}")
-        self._shards[-1].close()
         stem = "diffusion_pytorch_model" if "_class_name" in self.config else (scheme or Scheme).file_stem
         count = len(self._shards)
         files: dict[str, str] = {}
         for number, shard in enumerate(self._shards, 1):
             name = f"{stem}-{number:05}-of-{count:05}.safetensors" if count > 1 else f"{stem}.safetensors"
+            shard.close()
             shard.file.rename(self.folder / name)
-            files |= dict.fromkeys(shard.entries, name)
+            files |= dict.fromkeys(shard.keys, name)
         if count > 1:
             index = {"metadata": {"total_size": sum(shard.size for shard in self._shards)}, "weight_map": files}
             self.write_json(f"{stem}.safetensors{INDEX_SUFFIX}", index)
@@ -141,7 +136,6 @@ class FolderWriter(Writer):
         self.write_json("config.json", self.config | entries)
         if scheme and self._obstacles:
             self._warn_of_obstacles(scheme)
-        publish(self.folder, self.path)
 
     def _warn_of_obstacles(self, scheme: Scheme) -> None:
         examples = {reason: layer for layer, reason in reversed(self._obstacles.items())}

@@ -2,9 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
-
-from packweight.checkpoints.gguf.header import Entry
+from collections.abc import Iterable, Sequence
 
 _QUANTIZATION_VERSION = 2
 
@@ -25,8 +23,8 @@ def file_type_keys(mix: str) -> dict[str, int]:
     return {"general.quantization_version": _QUANTIZATION_VERSION} | number
 
 
-def commonest_type(entries: Iterable[Entry]) -> str:
+def commonest_type(tensors: Iterable[tuple[str, Sequence[int]]]) -> str:
     values: Counter[str] = Counter()
-    for entry in entries:
-        values[entry.type] += math.prod(entry.shape)
+    for name, shape in tensors:
+        values[name] += math.prod(shape)
     return max(values, key=values.__getitem__, default="f32")

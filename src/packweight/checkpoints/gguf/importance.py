@@ -13,6 +13,8 @@ from torch import Tensor
 from packweight.checkpoints.gguf.checkpoint import GGUFCheckpoint
 from packweight.checkpoints.gguf.header import MAGIC, MAX_NAME_BYTES, MAX_TENSORS
 from packweight.checkpoints.gguf.writing import GGUFWriter
+from packweight.checkpoints.paths import user_path
+from packweight.checkpoints.publishing import Output
 from packweight.errors import PackweightError
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -21,7 +23,7 @@ _WAY_OUT = "give a file that llama-imatrix wrote"
 
 def read_importance(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """float32 [experts or 1, columns] for each weight. The older file keeps no shapes, and gives a single row."""
-    path = Path(path)
+    path = user_path(path)
     if not path.is_file():
         raise PackweightError(f"the importance matrix {path} is not a file; {_WAY_OUT}")
     try:
@@ -40,7 +42,7 @@ def read_importance(path: str | os.PathLike[str]) -> dict[str, Tensor]:
 
 
 def write_importance(
-    path: str | os.PathLike[str],
+    output: Output,
     statistics: Mapping[str, tuple[Tensor, Tensor]],
     datasets: Sequence[str],
     chunk_count: int,
@@ -53,10 +55,11 @@ def write_importance(
         "imatrix.chunk_count": chunk_count,
         "imatrix.chunk_size": chunk_size,
     }
-    with GGUFWriter(path, metadata) as writer:
-        for name, (sums, counts) in sorted(statistics.items()):
-            writer.add(name + _SUMS, sums.float().reshape(counts.numel(), -1).squeeze(0))
-            writer.add(name + _COUNTS, counts.float().reshape(-1, 1).squeeze(0))
+    tensors = {}
+    for name, (sums, counts) in sorted(statistics.items()):
+        tensors[name + _SUMS] = sums.float().reshape(counts.numel(), -1).squeeze(0)
+        tensors[name + _COUNTS] = counts.float().reshape(-1, 1).squeeze(0)
+    GGUFWriter(output, metadata, tensors.items()).write(tensors.items())
 
 
 def _read_gguf(path: Path) -> dict[str, Tensor]:

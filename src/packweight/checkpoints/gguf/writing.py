@@ -1,140 +1,187 @@
 """Writes a GGUF file one tensor at a time, holding none of them in memory."""
 
-import contextlib
+import functools
 import math
-import os
 import struct
-import uuid
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from packweight import kernels
 from packweight.checkpoints.gguf.checkpoint import ORIGINAL_SHAPE
-from packweight.checkpoints.gguf.header import DEFAULT_ALIGNMENT, MAGIC, MAX_DIMENSIONS, MAX_NAME_BYTES, Entry
+from packweight.checkpoints.gguf.header import (
+    DEFAULT_ALIGNMENT,
+    MAGIC,
+    MAX_DIMENSIONS,
+    MAX_HEADER_BYTES,
+    MAX_KEYS,
+    MAX_NAME_BYTES,
+    MAX_TENSORS,
+    Entry,
+)
 from packweight.checkpoints.gguf.tensors import PLAIN_DTYPES
 from packweight.checkpoints.gguf.types import FILE_BLOCKS, TYPE_IDS
 from packweight.checkpoints.gguf.values import pack_string, pack_value
-from packweight.checkpoints.writer import COPY_BYTES, Writer, write_values
+from packweight.checkpoints.publishing import Output
+from packweight.checkpoints.writer import require_values, saving_tensor, write_values
 from packweight.errors import PackweightError
 from packweight.tensor import PackedTensor
+from packweight.tensor.parts import joined_shape
+
+Tensors = Iterable[tuple[str, Tensor]]
 
 _VERSION = 3
 _FLAT_COLUMNS = 256
+_LARGEST_ALIGNMENT = 1 << 24
+_GGML_NAME_BYTES = 63
 PLAIN_TYPES = {dtype: name for name, dtype in PLAIN_DTYPES.items()}
+_TYPES = PLAIN_TYPES | {torch.float8_e4m3fn: "f8_e4m3"}
 
 
-class GGUFWriter(Writer):
-    """The header is written last, so `metadata` may be added to during the block, and what a killed process leaves
-    behind is not a GGUF file.
+class _Stored(NamedTuple):
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    values: Callable[[], Tensor]
+
+
+class GGUFWriter:
+    """Lays out the header from `planned`, and so refuses what a file cannot hold before any work is done.
+
+    Of the planned tensors only the names and shapes count, so they may be on the meta device and of other types.
     """
 
-    def __init__(self, path: str | os.PathLike[str], metadata: Mapping[str, Any]) -> None:
-        super().__init__(path)
-        if self.path.is_dir():
-            raise PackweightError(f"{self.path} is a folder; give a file name that ends in .gguf")
-        self.metadata = {key: value for key, value in metadata.items() if not key.startswith("split.")}
-        self._shape_keys = {key: True for key in metadata if key.startswith(ORIGINAL_SHAPE)}  # until their tensors come
-        self.entries: dict[str, Entry] = {}
-        stated = pack_value(self.metadata.get("general.alignment", DEFAULT_ALIGNMENT))
+    def __init__(self, output: Output, keys: Mapping[str, Any], planned: Tensors) -> None:
+        self._output = output
+        self._keys = {key: value for key, value in keys.items() if not key.startswith("split.")}
+        # A key that came with a tensor says that it was stored flat, as libggml's four dimensions may require.
+        self._flat = {key.removeprefix(ORIGINAL_SHAPE) for key in keys if key.startswith(ORIGINAL_SHAPE)}
+        stated = pack_value(self._keys.get("general.alignment", DEFAULT_ALIGNMENT))
         self._alignment = int.from_bytes(stated[4:], "little")
-        if self._alignment.bit_count() != 1 or self._alignment > COPY_BYTES:
-            raise PackweightError(f"cannot write {self.path}: general.alignment should be a small power of two")
+        if self._alignment.bit_count() != 1 or self._alignment > _LARGEST_ALIGNMENT:
+            raise PackweightError(f"cannot write {output.path}: general.alignment should be a small power of two")
+        self._entries: dict[str, Entry] = {}
+        for name, tensor in planned:
+            with saving_tensor(output.path, name, tensor):
+                self._plan(name, tensor)
+        for name in self._flat - self._entries.keys():
+            del self._keys[ORIGINAL_SHAPE + name]
+        self._opening = self._packed_keys()
+        self._data_start = len(self._header(self._entries))
+        self._check_limits()
 
-    def add(self, name: str, tensor: Tensor) -> None:
-        with self._adding(name, tensor):
-            self._add(name, tensor)
+    def write(self, tensors: Tensors) -> None:
+        """The header comes last, so what a killed process leaves behind is not a GGUF file."""
+        entries: dict[str, Entry] = {}
+        with self._output.draft.open("wb") as file:
+            file.seek(self._data_start)
+            for name, tensor in tensors:
+                with saving_tensor(self._output.path, name, tensor):
+                    require_values(tensor)
+                    for stored in self._stored(name, tensor):
+                        entries[stored.name] = entry = Entry(stored.type, stored.shape, file.tell() - self._data_start)
+                        write_values(file, stored.values())
+                        file.write(bytes(-entry.nbytes % self._alignment))
+                del tensor, stored
+            header = self._header(entries)
+            assert entries.keys() == self._entries.keys() and len(header) == self._data_start, "not what was planned"
+            file.seek(0)
+            file.write(header)
 
-    def _start(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._partial = self.path.with_name(f"packweight-{uuid.uuid4().hex[:12]}.partial")
-        self._file = self._partial.open("xb+")
+    def _plan(self, name: str, tensor: Tensor) -> None:
+        pieces = self._stored(name, tensor)
+        if name in self._flat or pieces[0].shape != tensor.shape:
+            self._keys[ORIGINAL_SHAPE + name] = list(tensor.shape)
+        for stored in pieces:
+            if stored.name in self._entries or len(stored.name.encode()) > MAX_NAME_BYTES:
+                raise PackweightError("the name is taken or too long; rename the tensor")
+            if tensor.dim() > MAX_DIMENSIONS:
+                raise PackweightError(f"it has more than {MAX_DIMENSIONS} dimensions; reshape it")
+            self._entries[stored.name] = Entry(stored.type, stored.shape, 0)
 
-    def _clean_up(self) -> None:
-        with contextlib.suppress(OSError):  # on a full disk, closing fails as the write did
-            self._file.close()
-        self._partial.unlink(missing_ok=True)
-
-    def _add(self, name: str, tensor: Tensor) -> None:
-        # A key that came with the tensor says that it was stored flat, as libggml's four dimensions may require.
-        if self._shape_keys.pop(ORIGINAL_SHAPE + name, False):
-            self.metadata[ORIGINAL_SHAPE + name] = list(tensor.shape)
-            if not isinstance(tensor, PackedTensor) and tensor.numel():
-                tensor = tensor.reshape(-1, math.gcd(tensor.numel(), _FLAT_COLUMNS))
+    def _stored(self, name: str, tensor: Tensor) -> list[_Stored]:
         if isinstance(tensor, PackedTensor):
-            self._add_packed(name, tensor)
-        elif tensor.dtype == torch.float8_e4m3fn:
-            self._append(name, "f8_e4m3", tensor.shape, tensor)
-        elif tensor.dtype in PLAIN_TYPES and tensor.layout == torch.strided:
-            self._append(name, PLAIN_TYPES[tensor.dtype], tensor.shape, tensor)
-        else:
+            return _stored_packed(name, tensor)
+        if tensor.dtype not in _TYPES or tensor.layout != torch.strided:
             raise PackweightError(f"GGUF has no type for a {tensor.layout} tensor of {tensor.dtype}; convert it")
+        shape = tuple(tensor.shape)
+        if name in self._flat and tensor.numel():
+            columns = math.gcd(tensor.numel(), _FLAT_COLUMNS)
+            shape = tensor.numel() // columns, columns
+        return [_Stored(name, _TYPES[tensor.dtype], shape, lambda: tensor)]
 
-    def _add_packed(self, name: str, weight: PackedTensor) -> None:
-        parts = [kernels.arrange(part, tiled=False) for part in weight.parts]
-        layout = parts[0].layout
-        if any(part.layout.codes not in FILE_BLOCKS for part in parts):
-            raise PackweightError(f"{weight.format} is not a GGUF type; save to a folder, or quantize to a GGUF type")
-        if weight.transposed or any(part.layout != layout for part in parts):
-            found = "transposed" if weight.transposed else weight.format
-            raise PackweightError(
-                f"a GGUF tensor is rows of one type, and this one is {found}; "
-                "quantize it again with pw.quantize(w.dequantize(), format)"
-            )
-        rows = torch.cat([part.rows for part in parts], dim=-2) if len(parts) > 1 else parts[0].rows
-        shape = (*rows.shape[:-1], layout.columns)
-        if math.prod(shape) != weight.numel():
-            raise PackweightError("it ends inside a packed row; quantize it again")
-        if weight.shape[-1:] == shape[-1:]:
-            shape = tuple(weight.shape)
-        else:
-            self.metadata[ORIGINAL_SHAPE + name] = list(weight.shape)
-        block, start = FILE_BLOCKS[layout.codes], layout.header_bytes
-        self._append(name, layout.codes, shape, rows[..., start : start + layout.columns // block.values * block.size])
-        if start:
-            scales = rows[..., :start].contiguous().view(torch.float32).view(-1, rows.shape[-2])
-            if not name.endswith(".weight") or (scales != scales[:, :1]).any():
-                raise PackweightError("GGUF holds one scale for each matrix, beside a name that ends in .weight")
-            self._append(name.removesuffix("weight") + "scale", "f32", (len(scales),), scales[:, 0])
-
-    def _append(self, name: str, type_name: str, shape: tuple[int, ...], data: Tensor) -> None:
-        if name in self.entries or len(name.encode()) > MAX_NAME_BYTES:
-            raise PackweightError("the name is taken or too long; rename the tensor")
-        if len(shape) > MAX_DIMENSIONS:
-            raise PackweightError(f"it has more than {MAX_DIMENSIONS} dimensions; reshape it")
-        self.entries[name] = entry = Entry(type_name, tuple(shape), self._file.tell())
-        write_values(self._file, data)
-        self._file.write(bytes(-entry.nbytes % self._alignment))
-
-    def _header(self) -> bytes:
-        keys = {key: value for key, value in self.metadata.items() if key not in self._shape_keys}
-        pieces = [MAGIC, struct.pack("<IQQ", _VERSION, len(self.entries), len(keys))]
-        for key, value in keys.items():
+    def _packed_keys(self) -> bytes:
+        pieces = [MAGIC, struct.pack("<IQQ", _VERSION, len(self._entries), len(self._keys))]
+        for key, value in self._keys.items():
             try:
                 pieces += pack_string(key), pack_value(value)
             except PackweightError as error:
-                raise PackweightError(f"cannot save the key {key} in {self.path}: {error}") from error
-        for name, entry in self.entries.items():
+                raise PackweightError(f"cannot save the key {key} in {self._output.path}: {error}") from error
+        return b"".join(pieces)
+
+    def _header(self, entries: Mapping[str, Entry]) -> bytes:
+        pieces = [self._opening]
+        for name, entry in entries.items():
             rank = len(entry.shape)
             fields = struct.pack(f"<I{rank}QIQ", rank, *entry.shape[::-1], TYPE_IDS[entry.type], entry.offset)
             pieces += pack_string(name), fields
         header = b"".join(pieces)
         return header + bytes(-len(header) % self._alignment)
 
-    def _finish(self) -> None:
-        # Moving the data up in place, last piece first, takes no second copy's worth of disk.
-        header, file = self._header(), self._file
-        for stop in range(file.tell(), 0, -COPY_BYTES):
-            start = max(stop - COPY_BYTES, 0)
-            file.seek(start)
-            piece = file.read(stop - start)
-            file.seek(start + len(header))
-            file.write(piece)
-        file.seek(0)
-        file.write(header)
-        file.flush()
-        os.fsync(file.fileno())
-        file.close()
-        self._partial.replace(self.path)
+    def _check_limits(self) -> None:
+        """Those of the reader, so that every file that is written can be opened."""
+        path = self._output.path
+        for count, limit, what in (
+            (len(self._entries), MAX_TENSORS, "tensors"),
+            (len(self._keys), MAX_KEYS, "keys"),
+            (self._data_start, MAX_HEADER_BYTES, "bytes of header"),
+        ):
+            if count > limit:
+                raise PackweightError(f"cannot write {path}: it has {count:,} {what}, and the limit is {limit:,}")
+        long = [name for name in self._entries if len(name.encode()) > _GGML_NAME_BYTES]
+        if long and "config" not in self._keys:  # a file with a config is for packweight alone
+            warnings.warn(
+                f"programs built on libggml will not open {path}: they take names of up to {_GGML_NAME_BYTES} bytes, "
+                f"and {len(long)} are longer, such as {long[0]}",
+                stacklevel=2,
+            )
+
+
+def _stored_packed(name: str, weight: PackedTensor) -> list[_Stored]:
+    layouts = [replace(part.layout, tiled=False) for part in weight.parts]
+    layout = layouts[0]
+    if any(each.codes not in FILE_BLOCKS for each in layouts):
+        raise PackweightError(f"{weight.format} is not a GGUF type; save to a folder, or quantize to a GGUF type")
+    if weight.transposed or layout.ordered or len(set(layouts)) > 1:
+        found = "transposed" if weight.transposed else "reordered" if layout.ordered else weight.format
+        raise PackweightError(
+            f"a GGUF tensor is rows of one type, and this one is {found}; "
+            "quantize it again with pw.quantize(w.dequantize(), format)"
+        )
+    shape = joined_shape(weight.parts)
+    if math.prod(shape) != weight.numel():
+        raise PackweightError("it ends inside a packed row; quantize it again")
+    block, start = FILE_BLOCKS[layout.codes], layout.header_bytes
+
+    @functools.cache
+    def rows() -> Tensor:
+        parts = [kernels.arrange(part, tiled=False).rows for part in weight.parts]
+        return torch.cat(parts, dim=-2) if len(parts) > 1 else parts[0]
+
+    def codes() -> Tensor:
+        return rows()[..., start : start + layout.columns // block.values * block.size]
+
+    def scales() -> Tensor:
+        values = rows()[..., :start].contiguous().view(torch.float32).view(-1, shape[-2])
+        if not name.endswith(".weight") or (values != values[:, :1]).any():
+            raise PackweightError("GGUF holds one scale for each matrix, beside a name that ends in .weight")
+        return values[:, 0]
+
+    stored = [_Stored(name, layout.codes, tuple(weight.shape) if weight.shape[-1:] == shape[-1:] else shape, codes)]
+    if start:
+        stored.append(_Stored(name.removesuffix("weight") + "scale", "f32", (math.prod(shape[:-2]),), scales))
+    return stored

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from packweight.benchmarks.workload import Workload
+from packweight.checkpoints.paths import user_path
 from packweight.cli import options
 from packweight.cli.bench.check import check_kernels
 from packweight.cli.bench.kernels import print_kernels, time_kernels
@@ -28,9 +29,7 @@ def bench(
     depth: Annotated[int, typer.Option(min=0, help="Tokens in the context before generation.")] = 0,
     batch: Annotated[int, typer.Option(min=1, max=_MAX_BATCH, help="Sequences that generate together.")] = 1,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each side takes.")] = 3,
-    peer: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="The GGUF file for llama.cpp, if not SOURCE.")
-    ] = None,
+    peer: Annotated[Path | None, typer.Option(help="The GGUF file for llama.cpp, if not SOURCE.")] = None,
     alone: Annotated[bool, typer.Option("--alone", help="Leave llama.cpp out.")] = False,
     json: options.Json = False,
     loader: Loader,
@@ -71,7 +70,9 @@ def _finds_llama_cpp(required: bool) -> bool:
 
 def _peer_file(loader: Loader, source: str, peer: Path | None) -> str | None:
     if peer is not None:
-        return str(peer)
+        if not user_path(peer).is_file():
+            raise PackweightError(f"the --peer {peer} is not a file")
+        return str(user_path(peer))
     checkpoint = loader.checkpoint(source)
     if "general.architecture" in checkpoint.metadata and not loader.format and loader.device == "cpu":
         return str(checkpoint.path)

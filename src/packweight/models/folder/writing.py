@@ -2,16 +2,15 @@
 
 import copy
 import json
-import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import GenerationConfig, PretrainedConfig
 
 from packweight.checkpoints.folder.base import Scheme
 from packweight.checkpoints.folder.chatglm import ChatGlm
+from packweight.checkpoints.folder.output import FolderOutput
 from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, SCHEMES
 from packweight.checkpoints.folder.writing import FolderWriter, plain_floats
 from packweight.errors import PackweightError
@@ -30,7 +29,7 @@ class ModelWriter:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        output: FolderOutput,
         config: PretrainedConfig,
         format: str | None,
         generation_config: GenerationConfig | None = None,
@@ -43,29 +42,14 @@ class ModelWriter:
         self._stored = self._skeleton.rules.write(self._skeleton.shapes)
         self._chatglm = from_glm(config.to_dict()) if self._scheme is ChatGlm else None
         self._attention: dict[str, dict[int, Tensor]] = {}
-        self._writer = writer = FolderWriter(path, self._chatglm or json.loads(config.to_json_string()), extended)
         names, layer = self._skeleton.shapes, self._stored_layer
+        splits = (split for name in names for split in self._skeleton.ways_to_split(name)[:1])
+        pieces = [*names, *(piece for split in splits for piece in split.names)]
+        settings = self._chatglm or json.loads(config.to_json_string())
+        self._writer = writer = FolderWriter(output, pieces, settings, extended)
         writer.biased = {layer(name) for name in names if name.endswith(".bias")}
         writer.tied = [layer(name) for name in self._skeleton.tied if name.endswith(".weight")]
         writer.embeddings = {layer(name) for name in names if isinstance(self._skeleton.module(name), nn.Embedding)}
-
-    @property
-    def folder(self) -> Path:
-        return self._writer.folder
-
-    def __enter__(self) -> Self:
-        self._writer.__enter__()
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *details: Any) -> None:
-        try:
-            if error_type is None:
-                self._finish()
-        except BaseException as error:
-            error_type = type(error)
-            raise
-        finally:
-            self._writer.__exit__(error_type, *details)
 
     def add(self, name: str, tensor: Tensor) -> None:
         dtype, tensor = tensor.dtype, plain_floats(tensor.detach())
@@ -148,10 +132,11 @@ class ModelWriter:
             del self._attention[stored]
         self._writer.add(stored, tensor)
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         for stored in self._attention:
             raise PackweightError(f"cannot save tensor {stored!r}: one of q_proj, k_proj and v_proj was not given")
         if self._chatglm:
             self._writer.add(chatglm.FREQUENCIES, chatglm.frequencies(self._chatglm))
         if self._generation_config is not None:
             self._writer.write_json("generation_config.json", json.loads(self._generation_config.to_json_string()))
+        self._writer.finish()

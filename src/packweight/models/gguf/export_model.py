@@ -1,11 +1,10 @@
-"""A transformers model in the terms of a GGUF file: llama.cpp's keys, names and storage of small tensors."""
+"""A transformers model as a GGUF file: llama.cpp's keys, names and storage of small tensors, or else its own."""
 
 import copy
 import json
-import os
+import math
 import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,115 +12,199 @@ import torch
 from torch import Tensor
 
 from packweight.architectures.matrices import is_matrix
+from packweight.architectures.ollama import is_of_another_model
 from packweight.architectures.record import Values, layer_number
-from packweight.architectures.table import ARCHITECTURES
 from packweight.checkpoints.gguf.file_types import commonest_type, file_type_keys
-from packweight.checkpoints.gguf.writing import GGUFWriter
+from packweight.checkpoints.gguf.writing import PLAIN_TYPES, GGUFWriter, Tensors
+from packweight.checkpoints.publishing import Output
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS
-from packweight.models.gguf.config import entry_for, export_metadata
+from packweight.models.gguf.config import export_metadata
 from packweight.models.gguf.export_tokenizer import tokenizer_keys
+from packweight.models.gguf.form import llama_form
 from packweight.models.gguf.generation import with_generation_config
 from packweight.models.gguf.weights import export_tensors
-from packweight.models.parameters import state_without_copies
+from packweight.models.origin import check_vocabulary, origin_of
 from packweight.models.pretrained import StoredModel, open_model
-from packweight.models.tokenizer import find_tokenizer
 from packweight.tensor import PackedTensor
 
-Tensors = Iterable[tuple[str, Tensor]]
+_TOKENIZER_KEYS = ("tokenizer.", "packweight.tokenizer")
 
 
-@dataclass(frozen=True)
-class Export:
-    keys: Values
-    tensors: Iterator[tuple[str, Tensor]]
-    converted: bool  # False: the model's own names and config, which only packweight reads
+class ModelGGUFWriter:
+    """Makes and checks the header at once, from `model` and the tensors in `planned`, all of which may lack values.
 
+    Tensors go by the model's names, without tied copies. `keys` are stated besides, in place of those about types.
+    """
 
-def export_model(config: Any, tensors: Tensors) -> Export:
-    """`tensors` has the model's parameter names."""
-    if not _is_listed(config):
-        warnings.warn(
-            f"llama.cpp's form of a {(config.architectures or [config.model_type])[0]} is not known, so the file keeps "
-            "the model's own names and config, and only packweight reads it",
-            stacklevel=2,
+    def __init__(
+        self, output: Output, model: Any, planned: Mapping[str, Tensor], tokenizer: Any, keys: Values | None = None
+    ) -> None:
+        self._model, self._form = model, llama_form(model)
+        self._config = self._form.config if self._form else _own_config(model, planned)
+        self._source = _reopen(model)
+        try:
+            settings, self._derived = self._settings(self._config)
+            stated = self._with_text_keys(self._over_loaded(settings), tokenizer)
+            self._untouched, self._carried = self._compare_with_source(planned)
+            stand_ins = [(name, _stand_in(tensor)) for name, tensor in self._exported(planned.items())]
+        except PackweightError as error:
+            raise PackweightError(f"cannot write {output.path}: {error}") from error
+        self._warn(planned)
+        if keys is None:
+            keys = self._type_keys(stand_ins)
+        else:
+            stated = {key: value for key, value in stated.items() if not key.startswith("quantize.")}
+        self._writer = GGUFWriter(output, stated | keys, stand_ins)
+
+    def write(self, tensors: Tensors) -> None:
+        self._writer.write(self._exported(tensors))
+
+    def _settings(self, config: Any) -> tuple[Values, Values]:
+        if not self._form:
+            return {"general.architecture": config.model_type, "config": config.to_json_string()}, {}
+        keys, tensors = export_metadata(config)
+        return keys | {"general.type": "model"}, tensors
+
+    def _over_loaded(self, settings: Values) -> Values:
+        """The keys of the file that the model came from, if it did, but for the settings that have changed since."""
+        loaded, path = getattr(self._model, "gguf_keys", None), origin_of(self._model).path
+        if not loaded:
+            return settings | ({"general.name": _model_name(path)} if path else {})
+        architecture, original = getattr(self._model, "_gguf_origin", (None, self._config))
+        if self._source:  # its config also shows what `config=` changed
+            architecture, original = self._source.checkpoint.metadata.get("general.architecture"), self._source.config
+        is_same = _comparable(original) == _comparable(self._config)
+        embedded = {"config": self._config.to_json_string()}
+        if not self._form:
+            return loaded if is_same and "config" in loaded else loaded | embedded
+        if is_same:
+            return loaded
+        before = self._settings(original)[0]
+
+        def renamed(key: str) -> str:  # several architectures are read as one model type, and the file keeps its own
+            return key.replace(f"{settings['general.architecture']}.", f"{architecture}.", 1)
+
+        gone = set(map(renamed, before.keys() - settings.keys()))
+        changed = {renamed(key): value for key, value in settings.items() if value != before.get(key)}
+        keys = {key: value for key, value in loaded.items() if key not in gone} | changed
+        return keys | embedded if "config" in loaded else keys
+
+    def _with_text_keys(self, keys: Values, tokenizer: Any) -> Values:
+        model, origin = self._model, origin_of(self._model)
+        generation = model.generation_config if model.can_generate() else None
+        if tokenizer is None:
+            check_vocabulary(model)
+        if tokenizer is not None or not hasattr(model, "gguf_keys"):
+            keys = {key: value for key, value in keys.items() if not key.startswith(_TOKENIZER_KEYS)}
+            keys |= tokenizer_keys(self._config, origin.tokenizer() if tokenizer is None else tokenizer)
+        elif generation is None or generation.to_dict() == origin.generation:
+            return keys
+        return with_generation_config(keys, generation, self._config)
+
+    def _compare_with_source(self, planned: Mapping[str, Tensor]) -> tuple[set[str], list[str]]:
+        """The source file's tensors that the model has unchanged, and those that are no part of the model.
+
+        Loading casts dense tensors, and rounds those that it shifts, so the former get the file's bytes back. The
+        latter are draft layers, a vision tower, and the projections of layers that share their keys.
+        """
+        if self._source is None:
+            return set(), []
+        checkpoint, config = self._source.checkpoint, self._source.config
+        untouched, unused = set(), set()
+        for name, stored in self._source.tensors():
+            names, current = self._form.file_names(name) if self._form else (name,), planned.get(name)
+            if current is None:
+                unused |= set(names)
+            elif not isinstance(current, PackedTensor) and not current.is_meta and current.numel() == stored.numel():
+                stored = stored.dequantize() if isinstance(stored, PackedTensor) else stored
+                untouched |= set(names) if torch.equal(stored.to(current).reshape(current.shape), current) else set()
+        untouched |= {
+            name
+            for name, tensor in self._derived.items()
+            if name in checkpoint.tensors and _close(tensor, checkpoint.read(name))
+        }
+        carried = [
+            name
+            for name in (checkpoint.tensors if self._form else ())
+            if is_of_another_model(name)
+            or (name.startswith("blk.") and (name in unused or (layer_number(name) or 0) >= config.num_hidden_layers))
+        ]
+        return untouched & checkpoint.tensors.keys(), carried
+
+    def _exported(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+        form, source = self._form, self._source
+        if form:
+            yield from ((name, self._as_stored(name, tensor)) for name, tensor in self._derived.items())
+            text = ((text_name, tensor) for name, tensor in tensors if (text_name := form.text_name(name)))
+            tensors = export_tensors(form.config, text)
+        for name, tensor in tensors:
+            yield name, self._as_stored(name, tensor)
+        if source:
+            yield from ((name, source.checkpoint.read(name)) for name in self._carried)
+
+    def _as_stored(self, name: str, tensor: Tensor) -> Tensor:
+        if self._source and name in self._untouched:
+            return self._source.checkpoint.read(name)
+        if not tensor.is_floating_point():
+            return tensor if tensor.dtype in PLAIN_TYPES else tensor.long()
+        if not self._form or is_matrix(name, tensor.shape):
+            return tensor
+        if isinstance(tensor, PackedTensor):
+            return tensor.dequantize(torch.float32) if tensor.format in FLOAT_BLOCKS else tensor
+        return tensor.float()
+
+    def _type_keys(self, tensors: Tensors) -> Values:
+        written = commonest_type(
+            (tensor.format if isinstance(tensor, PackedTensor) else PLAIN_TYPES.get(tensor.dtype, ""), tensor.shape)
+            for _, tensor in tensors
         )
-        return Export(
-            {"general.architecture": config.model_type, "config": config.to_json_string()}, iter(tensors), False
-        )
-    keys, extras = export_metadata(config)
+        if not hasattr(self._model, "gguf_keys"):
+            return file_type_keys(written)
+        is_new = self._source and written not in {info.format for info in self._source.checkpoint.tensors.values()}
+        return file_type_keys(written) if is_new or origin_of(self._model).quantized else {}
 
-    def converted() -> Iterator[tuple[str, Tensor]]:
-        yield from extras.items()
-        for name, tensor in export_tensors(config, tensors):
-            yield name, tensor if is_matrix(name, tensor.shape) else _as_float32(tensor)
+    def _warn(self, planned: Mapping[str, Tensor]) -> None:
+        name = type(self._model).__name__
+        if not self._form:
+            warnings.warn(
+                f"llama.cpp's form of a {name} is not known, so the file keeps the model's own names and config, "
+                "and only packweight reads it",
+                stacklevel=2,
+            )
+        elif left_out := [math.prod(each.shape) for key, each in planned.items() if not self._form.text_name(key)]:
+            warnings.warn(
+                f"the file holds the language model of this {name}, and takes only text: {sum(left_out):,} values for "
+                "images or sound are left out. A folder format such as nf4 keeps them",
+                stacklevel=2,
+            )
 
-    return Export(keys | {"general.type": "model"}, converted(), True)
 
-
-def save_model(model: Any, path: str | os.PathLike[str], tokenizer: Any) -> None:
-    config, state = copy.deepcopy(model.config), state_without_copies(model)
+def _own_config(model: Any, state: Mapping[str, Tensor]) -> Any:
+    config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     if "lm_head.weight" in state:
         config.tie_word_embeddings = False
-    loaded = getattr(model, "gguf_keys", {})
-    source = _reopen(model) if loaded else None
-    try:
-        export = export_model(config, state.items())
-        keys, tensors = export.keys, _with_original_precision(export, state, source) if source else export.tensors
-        if loaded:
-            architecture, original = getattr(model, "_gguf_origin", (None, config))
-            if source:  # its config also shows what `config=` changed
-                architecture, original = source.checkpoint.metadata.get("general.architecture"), source.config
-            keys = loaded | _changed_keys(export, architecture, original)
-            if "config" in loaded and _settings(config) != _settings(original):
-                keys["config"] = config.to_json_string()
-        if tokenizer is not None or not loaded:
-            keys = {key: value for key, value in keys.items() if not key.startswith("tokenizer.")}
-            keys |= tokenizer_keys(config, find_tokenizer(model.name_or_path) if tokenizer is None else tokenizer)
-            keys = with_generation_config(keys, model.generation_config if model.can_generate() else None, config)
-    except PackweightError as error:
-        raise PackweightError(f"cannot write {path}: {error}") from error
-    with GGUFWriter(path, keys) as writer:
-        for name, tensor in tensors:
-            writer.add(name, tensor)
-        written = commonest_type(writer.entries.values())
-        if not loaded or (source and written not in {info.format for info in source.checkpoint.tensors.values()}):
-            writer.metadata |= file_type_keys(written)
+    return config
 
 
-def _is_listed(config: Any) -> bool:
-    entries = [entry for entry in ARCHITECTURES if entry.model_type == config.model_type]
-    return any(not entry.model_class or config.architectures == [entry.model_class] for entry in entries)
-
-
-def _as_float32(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, PackedTensor):
-        return tensor.dequantize(torch.float32) if tensor.format in FLOAT_BLOCKS else tensor
-    return tensor.float() if tensor.is_floating_point() else tensor
+def _stand_in(tensor: Tensor) -> Tensor:
+    """Exporting makes copies, which should not pile up."""
+    return tensor.detach().to("meta")
 
 
 def _reopen(model: Any) -> StoredModel | None:
-    """The file that the model was read from, if it is still there."""
+    """The GGUF file that the model was read from, if it is still there."""
+    path = origin_of(model).path
     try:
-        source = open_model(Path(model.name_or_path))
+        source = open_model(path) if path and hasattr(model, "gguf_keys") else None
     except PackweightError:
         return None
-    keys_to_save = getattr(source.checkpoint, "keys_to_save", dict)
-    return source if keys_to_save() == model.gguf_keys else None
+    return source if source and getattr(source.checkpoint, "keys_to_save", dict)() == model.gguf_keys else None
 
 
-def _changed_keys(export: Export, architecture: Any, original: Any) -> Values:
-    """The keys of the settings that differ from those of the `original` config."""
-    before = export_metadata(original)[0] if export.converted else export.keys
-    changed = {key: value for key, value in export.keys.items() if value != before.get(key) and key != "general.type"}
-    # Several architectures are read as one model type, and the file keeps its own.
-    ours = export.keys["general.architecture"]
-    return {key.replace(f"{ours}.", f"{architecture}.", 1): value for key, value in changed.items()}
-
-
-def _settings(config: Any) -> Values:
-    """Less those that loading itself sets."""
+def _comparable(config: Any) -> Values:
+    """The settings, less those that loading itself sets."""
 
     def own(values: Values) -> Values:
         return {key: value for key, value in values.items() if key not in ("architectures", "dtype")}
@@ -129,28 +212,10 @@ def _settings(config: Any) -> Values:
     return json.loads(config.to_json_string(), object_hook=own)
 
 
-def _with_original_precision(
-    export: Export, state: dict[str, Tensor], source: StoredModel
-) -> Iterator[tuple[str, Tensor]]:
-    """Loading casts dense tensors, and rounds those that it shifts. The untouched ones get the file's bytes back."""
-    checkpoint, config = source.checkpoint, source.config
-    untouched, unused = set(), set()
-    for name, stored in source.tensors:
-        current = state.get(name)
-        if current is None and export.converted:
-            unused |= set(entry_for(config).file_names(name) or ())
-        if current is not None and not isinstance(current, PackedTensor) and current.numel() == stored.numel():
-            stored = stored.dequantize() if isinstance(stored, PackedTensor) else stored
-            if torch.equal(stored.to(current).reshape(current.shape), current):
-                untouched |= set(entry_for(config).file_names(name) or () if export.converted else [name])
-    for name, tensor in export.tensors:
-        derived = name.startswith("rope_") and name in checkpoint.tensors and _close(tensor, checkpoint.read(name))
-        yield name, checkpoint.read(name) if name in checkpoint.tensors and (derived or name in untouched) else tensor
-    # Layers for speculative decoding, and the projections of layers that share their keys, are no part of the model.
-    for name in checkpoint.tensors:
-        if name.startswith("blk.") and (name in unused or (layer_number(name) or 0) >= config.num_hidden_layers):
-            yield name, checkpoint.read(name)
-
-
 def _close(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and torch.allclose(one, other.float(), rtol=1e-5)
+
+
+def _model_name(path: Path) -> str:
+    """In the Hub's cache, a model lies in models--OWNER--NAME/snapshots/COMMIT."""
+    return path.parent.parent.name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name

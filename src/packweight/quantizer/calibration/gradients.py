@@ -16,8 +16,9 @@ from packweight.errors import PackweightError
 from packweight.quantizer.calibration.observing import Product, observing
 from packweight.quantizer.calibration.samples import draw
 from packweight.quantizer.calibration.store import Store
-from packweight.quantizer.streaming import Report
-from packweight.quantizer.weights import Weight
+from packweight.quantizer.encoding import dense
+from packweight.quantizer.inventory import Weight
+from packweight.quantizer.progress import Report
 
 
 class Probe(NamedTuple):
@@ -34,7 +35,7 @@ def gather_probes(model: Any, weights: Mapping[str, Weight], windows: Tensor, st
 
     @functools.cache
     def squared_norms(name: str) -> Tensor:
-        matrix = weights[name].matrix()
+        matrix = weights[name].as_matrix(dense(model.get_parameter(name).detach()))
         return torch.linalg.vector_norm(matrix, dim=-1, dtype=torch.float32).square().view(-1, matrix.shape[-2])
 
     def record(product: Product, key: str, gradient: Tensor) -> None:
@@ -60,7 +61,7 @@ def gather_probes(model: Any, weights: Mapping[str, Weight], windows: Tensor, st
         report("measuring sensitivities", number, len(windows))
         if (index := f"probes.{number}") not in store:
             found: dict[str, list[str]] = {}
-            with observing(weights, observe):
+            with observing(model, weights, observe):
                 _backward(model, window, torch.Generator().manual_seed(number))
             store[index] = {name: [key for key in pieces if key in store] for name, pieces in found.items()}
         for name, pieces in store[index].items():

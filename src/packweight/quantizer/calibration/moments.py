@@ -11,8 +11,8 @@ from packweight.errors import PackweightError
 from packweight.formats.feedback import Moments
 from packweight.quantizer.calibration.observing import Product, observing
 from packweight.quantizer.calibration.store import Store
-from packweight.quantizer.streaming import Report
-from packweight.quantizer.weights import Weight
+from packweight.quantizer.inventory import Weight
+from packweight.quantizer.progress import Report
 
 _BATCH_TOKENS = 4096
 # Inputs are correlated within spans no wider than half the number of samples: more is noise, and costs time and disk.
@@ -48,7 +48,7 @@ def gather_moments(model: Any, weights: Mapping[str, Weight], windows: Tensor, s
         owner = owners.setdefault(name, shared)
         last = inputs, inputs._version, owner
         if owner == name and inputs.numel():
-            # Each batch writes anew, so that one which is interrupted can be done again.
+            # Each batch writes a new entry, so that one which is interrupted can be done again.
             entry = _updated(store[keys[name]] if name in keys else None, product, len(windows) / len(batch))
             keys[name] = f"moments.{number}.{name}"
             store[keys[name]] = entry
@@ -56,7 +56,7 @@ def gather_moments(model: Any, weights: Mapping[str, Weight], windows: Tensor, s
     for number, batch in list(enumerate(batches))[done:]:
         visited: set[str] = set()
         before = set(keys.values())
-        with observing(weights, observe):
+        with observing(model, weights, observe):
             model(batch.to(model.device), use_cache=False, **_last_logits_only(model))
         store["progress"] = number + 1, owners, keys
         for key in before - set(keys.values()):

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from packweight.models.experts import observing_experts
 from packweight.models.fused import fused_step
-from packweight.quantizer.weights import Weight
+from packweight.quantizer.inventory import Weight
+from packweight.quantizer.layers import owner
 
 
 class Product(NamedTuple):
@@ -21,7 +22,7 @@ class Product(NamedTuple):
 
 
 @contextmanager
-def observing(weights: Mapping[str, Weight], observe: Callable[[Product], None]) -> Iterator[None]:
+def observing(model: nn.Module, weights: Mapping[str, Weight], observe: Callable[[Product], None]) -> Iterator[None]:
     def after_linear(weight: Weight, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], y: Tensor) -> None:
         observe(Product(weight, next(iter(arguments or keywords.values())), y))
 
@@ -33,11 +34,12 @@ def observing(weights: Mapping[str, Weight], observe: Callable[[Product], None])
     with ExitStack() as stack:
         stack.enter_context(fused_step(False))
         for weight in weights.values():
+            module, attribute = owner(model, weight.name)
             if weight.kind == "linear":
                 hook = functools.partial(after_linear, weight)
-                stack.enter_context(weight.module.register_forward_hook(hook, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             elif weight.kind == "experts":
-                blocks.setdefault(weight.module, {})[weight.attribute] = weight
+                blocks.setdefault(module, {})[attribute] = weight
         for block, stacks in blocks.items():
             stack.enter_context(observing_experts(block, functools.partial(after_projection, stacks)))
         yield

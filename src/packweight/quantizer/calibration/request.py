@@ -1,21 +1,24 @@
 """What the user's arguments ask to calibrate on."""
 
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
 
+from packweight.checkpoints.paths import user_path
 from packweight.errors import PackweightError
-from packweight.quantizer.recipes import BUDGETED, nearest_recipe, takes_feedback
+from packweight.quantizer.recipes import Recipe
 from packweight.quantizer.text import read_text
 
 SELF, NONE = "self", "none"
 DEFAULT_TOKENS = 4096
 FEWEST_TOKENS = 16
+# A path that does not exist should be an error, and not a very short text.
+_LIKE_A_PATH = re.compile(r"(~|\.{0,2}[/\\]|[A-Za-z]:[/\\]).{0,255}|.{1,255}\.[A-Za-z]\w{0,7}|[!-~]{1,255}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Request:
         if isinstance(calibration, str) and calibration == SELF:
             return cls(tokens=tokens, seed=seed)
         if isinstance(calibration, os.PathLike) or (isinstance(calibration, str) and _names_a_file(calibration)):
-            path = Path(calibration).expanduser()
+            path = user_path(calibration)
             return cls(read_text(path), tokens=tokens, title=path.name)
         texts = [calibration] if isinstance(calibration, str) else calibration
         if isinstance(texts, Sequence) and all(isinstance(text, str) for text in texts):
@@ -51,22 +54,28 @@ class Request:
         )
 
 
+def wants_text(recipe: Recipe, has_importance: bool, calibration: Any) -> bool:
+    """A budget of bits calibrates by default, where that is possible."""
+    if calibration is None:
+        return recipe.bits is not None and not has_importance
+    return not (isinstance(calibration, str) and calibration == NONE)
+
+
 def choose_request(
-    model: Any, format: str, bits: Any, has_importance: bool, calibration: Any, tokens: int | None, seed: int
+    model: Any, recipe: Recipe, has_importance: bool, calibration: Any, tokens: int | None, seed: int
 ) -> Request | None:
-    """None if the work is to use no text. A budget of bits calibrates by default, where that is possible."""
-    nearest_recipe(format, bits)
-    if calibration is None and bits is not None and not has_importance:
-        if _is_language_model(model):
-            calibration = SELF
-        elif format in BUDGETED:
+    """None if the work is to use no text."""
+    wanted = wants_text(recipe, has_importance, calibration)
+    if wanted and calibration is None:
+        calibration, wanted = SELF, _is_language_model(model)
+        if not wanted and recipe.is_budget:
             warnings.warn("only a causal language model can be calibrated, so all layers count alike", stacklevel=3)
-    if calibration is None or (isinstance(calibration, str) and calibration == NONE):
+    if not wanted:
         if tokens is not None:
             raise PackweightError(f"a number of calibration tokens needs a calibration: a text file, or {SELF!r}")
         return None
-    if not takes_feedback(format):
-        raise PackweightError(f"{format} takes no calibration; GGUF's block types, HIGGS and exl2 do")
+    if not recipe.format.takes_calibration:
+        raise PackweightError(f"{recipe.name} takes no calibration; GGUF's block types, HIGGS and exl2 do")
     if has_importance:
         raise PackweightError("give an importance matrix or a calibration, not both: calibration includes it")
     if not _is_language_model(model):
@@ -75,7 +84,7 @@ def choose_request(
 
 
 def _names_a_file(text: str) -> bool:
-    return os.path.isfile(text) or len(text.split()) == 1  # noqa: PTH113 (Path would raise on a long text)
+    return bool(_LIKE_A_PATH.fullmatch(text)) or os.path.isfile(user_path(text))  # noqa: PTH113 (Path raises if long)
 
 
 def _is_language_model(model: Any) -> bool:

@@ -12,7 +12,7 @@ from packweight.formats.layout import ceil_div
 from packweight.models.continuation import cache_name, context_limit
 from packweight.quantizer.calibration.request import FEWEST_TOKENS, Request
 from packweight.quantizer.calibration.store import Store
-from packweight.quantizer.streaming import Report
+from packweight.quantizer.progress import Report
 from packweight.quantizer.text import start_tokens
 
 WINDOW = 256

@@ -1,0 +1,151 @@
+"""The steps of a calibration, each done when it is first needed and unless an earlier run has done it."""
+
+import functools
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packweight import __version__
+from packweight.checkpoints.gguf.importance import write_importance
+from packweight.checkpoints.publishing import Output, exclusively
+from packweight.errors import PackweightError
+from packweight.formats.feedback import Calibration
+from packweight.formats.format import Choice
+from packweight.formats.registry import FORMATS
+from packweight.models.origin import origin_of
+from packweight.quantizer import inventory
+from packweight.quantizer.calibration.draft import load_draft
+from packweight.quantizer.calibration.gradients import Probe, gather_probes
+from packweight.quantizer.calibration.moments import as_calibration, gather_moments
+from packweight.quantizer.calibration.request import Request
+from packweight.quantizer.calibration.samples import given_windows, sampled_windows, split_windows
+from packweight.quantizer.calibration.store import Store
+from packweight.quantizer.layers import inner_model
+from packweight.quantizer.progress import Report, silent
+from packweight.quantizer.sources import ModelSource, source_files
+from packweight.tensor import PackedTensor
+
+
+class Calibrator:
+    """Measures the model that `load` gives. `skeleton` is that model, and needs no values."""
+
+    def __init__(
+        self,
+        request: Request,
+        skeleton: Any,
+        load: Callable[[], Any],
+        tokenizer: Any,
+        store: Store,
+        report: Report,
+    ) -> None:
+        self.request, self.store = request, store
+        self._skeleton, self._report = skeleton, report
+        self._model, self._tokenizer = functools.cache(load), functools.cache(lambda: _tokenizer(skeleton, tokenizer))
+        # Every linear layer is measured, so that the results serve any format.
+        self._weights = inventory.of_model(skeleton, FORMATS["int8"]).weights
+        self._moments: dict[str, str] = {}
+        self._probes: dict[str, list[str]] = {}
+        # Weights that share an input follow each other, and the moments hold their factorisation.
+        self._last_moments = functools.lru_cache(1)(lambda key: as_calibration(store[key]))
+
+    def measure(self, sensitivities: bool) -> None:
+        store = self.store
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():  # on every device
+            fitted, held_out = split_windows(store.remember("windows", self._windows))
+            if "moments" not in store:
+                gather_moments(self._model(), self._weights, fitted, store, self._report)
+            if sensitivities and "probes" not in store:
+                gather_probes(self._model(), self._weights, held_out, store, self._report)
+        self._model.cache_clear()
+        self._moments, self._probes = store["moments"], store["probes"] if sensitivities else self._probes
+
+    def moments(self, name: str) -> Calibration:
+        """None for a layer that the text does not reach."""
+        return self._last_moments(self._moments[name]) if name in self._moments else None
+
+    def remember(self, name: str, choice: Choice, encode: Callable[[], PackedTensor]) -> PackedTensor:
+        digest = hashlib.sha256(ascii(choice).encode()).hexdigest()[:8]
+        return self.store.remember(f"packed.{digest}.{name}", encode)
+
+    def probe(self, name: str) -> Probe | None:
+        pieces = [self.store[key] for key in self._probes.get(name, ())]
+        return Probe(*map(torch.cat, zip(*pieces, strict=True))) if pieces else None
+
+    def save_importance(self, output: Output) -> None:
+        """Writes the importance matrix as llama.cpp does."""
+        listed = inventory.of_model(self._skeleton, FORMATS["q8_0"])
+        if not listed.in_llama_form:
+            kind = type(self._skeleton).__name__
+            raise PackweightError(f"llama.cpp's names for a {kind} are not known, so --save-imatrix cannot be used")
+        statistics: dict[str, tuple[Tensor, Tensor]] = {}
+        self.measure(sensitivities=False)
+        for name, weight in listed.weights.items():
+            if name in self._moments:
+                squares, counts = (self.store[self._moments[name]][field].clone() for field in ("squares", "counts"))
+                squares = squares if weight.order is None else squares[:, weight.order]
+                statistics |= dict.fromkeys(weight.file_names, (squares, counts))
+        write_importance(output, statistics, [self.request.title], *split_windows(self.store["windows"])[0].shape)
+
+    def _windows(self) -> Tensor:
+        if self.request.text is None and self.request.ids is None:
+            return sampled_windows(self.request, self._model(), self._tokenizer, self.store, self._report)
+        return given_windows(self.request, self._skeleton, self._tokenizer)
+
+
+def _tokenizer(model: Any, given: Any) -> Any:
+    tokenizer = origin_of(inner_model(model)[1] or model).tokenizer() if given is None else given
+    if tokenizer is None:
+        raise PackweightError("calibrating on text needs tokenizer=, or token ids instead: the model's source has none")
+    return tokenizer
+
+
+@contextmanager
+def calibrating_model(model: Any, request: Request, tokenizer: Any) -> Iterator[Calibrator]:
+    """The model itself is measured, where it is, before any of its weights change."""
+    modes = {module: module.training for module in model.modules()}
+    with tempfile.TemporaryDirectory(prefix="packweight-", ignore_cleanup_errors=True) as folder:
+        try:
+            yield Calibrator(request, model.eval(), lambda: model, tokenizer, Store(Path(folder)), silent)
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
+@contextmanager
+def calibrating_checkpoint(
+    source: ModelSource, request: Request, folder: Path, keep: bool, report: Report
+) -> Iterator[Calibrator]:
+    """A quickly packed copy in `folder` is measured. The folder stays after an interruption, or if `keep`."""
+    store = Store(folder / _fingerprint(source, request))
+    try:
+        with exclusively(store.folder.with_suffix(".lock"), f"calibrating this model in {folder}", wait=False):
+            try:
+                yield Calibrator(request, source.model, lambda: load_draft(source, store, report), None, store, report)
+            except PackweightError:
+                if "moments" not in store and "progress" not in store:
+                    shutil.rmtree(store.folder, ignore_errors=True)
+                raise
+            if keep:
+                store.discard("draft.")
+                store.discard("packed.")
+            else:
+                shutil.rmtree(store.folder, ignore_errors=True)
+    finally:
+        with suppress(OSError):  # it holds work that is kept, or that of another request
+            folder.rmdir()
+
+
+def _fingerprint(source: ModelSource, request: Request) -> str:
+    """Work is taken up again only for the same files, text and settings."""
+    files = (file.resolve() for file in source_files(source.checkpoint))
+    stamps = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+    ids = None if request.ids is None else request.ids.tolist()
+    identity = __version__, stamps, request.text or ids, request.tokens, request.seed
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
