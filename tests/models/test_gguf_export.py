@@ -8,8 +8,7 @@ import torch
 from gguf_files import contents
 from support import DATA, relative_error
 from tiny_models import logits, tiny_model
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, GPT2Tokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import packweight as pw
 
@@ -115,47 +114,3 @@ def test_what_is_no_tokenizer_is_refused(tmp_path):
     for name in ("folder", "x.gguf"):
         with pytest.raises(pw.PackweightError, match="tokenizer= takes"):
             pw.save(tiny_model("llama"), tmp_path / name, tokenizer="gpt2")
-
-
-def trained_tokenizer(kind):
-    specials = ["<unk>", "<s>", "</s>"]
-    if kind == "llama":
-        backend = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
-        backend.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")])
-        trainer = trainers.BpeTrainer(vocab_size=50, special_tokens=specials)
-    elif kind == "t5":
-        backend = Tokenizer(models.Unigram())
-        backend.pre_tokenizer = pre_tokenizers.Metaspace()
-        trainer = trainers.UnigramTrainer(vocab_size=50, special_tokens=specials, unk_token="<unk>")
-    else:
-        backend = Tokenizer(models.BPE())
-        first = {"smollm": [pre_tokenizers.Digits(True)], "odd": [pre_tokenizers.Split("e", "isolated")]}.get(kind, [])
-        backend.pre_tokenizer = pre_tokenizers.Sequence([*first, pre_tokenizers.ByteLevel(add_prefix_space=False)])
-        trainer = trainers.BpeTrainer(vocab_size=70, special_tokens=specials)
-    backend.train_from_iterator([TEXT], trainer)
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    templates = {"default": "{{ messages[0].content }}", "tool_use": "tools"}
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=templates)
-
-
-@pytest.mark.parametrize("kind", ["gpt-2", "smollm", "llama", "t5"])
-def test_the_tokenizer_is_saved_along(kind, tmp_path):
-    tokenizer = trained_tokenizer(kind)
-    pw.save(tiny_model("llama"), tmp_path / "x.gguf", tokenizer=tokenizer)
-    keys, saved = pw.read_metadata(tmp_path / "x.gguf")["metadata"], pw.load_tokenizer(tmp_path / "x.gguf")
-    assert kind in (keys["tokenizer.ggml.model"], keys["tokenizer.ggml.pre"])
-    assert len(keys["tokenizer.ggml.tokens"]) == 96
-    for text in (TEXT, TEXT[::-1], "the other 4321 lanterns"):
-        assert saved.encode(text) == tokenizer.encode(text)
-    assert saved.chat_template == tokenizer.chat_template
-
-
-def test_a_tokenizer_that_llama_cpp_would_cut_differently_is_refused(tmp_path):
-    with pytest.raises(pw.PackweightError, match="cuts text by rules"):
-        pw.save(tiny_model("llama"), tmp_path / "x.gguf", tokenizer=trained_tokenizer("odd"))
-
-
-def test_the_rules_in_tokenizer_json_win_over_those_of_its_class(tmp_path):
-    trained_tokenizer("smollm").save_pretrained(tmp_path)
-    pw.save(tiny_model("llama"), tmp_path / "x.gguf", tokenizer=GPT2Tokenizer.from_pretrained(tmp_path))
-    assert pw.read_metadata(tmp_path / "x.gguf")["metadata"]["tokenizer.ggml.pre"] == "smollm"

@@ -167,6 +167,12 @@ def test_what_cannot_be_built_is_refused(tmp_path, keys, message):
         pw.load_tokenizer(path)
 
 
+def test_padding_decodes_to_nothing(tmp_path):
+    keys = {"tokens": ["a", "[PAD1]", "b", "[PAD3]", "[PAD4]"], "token_type": [1, 5, 1, 5, 5]}
+    tokenizer = pw.load_tokenizer(tokenizer_file(tmp_path, {}, model="gpt2", pre="gpt-2", **keys))
+    assert (tokenizer.decode([0, 1, 4, 2]), len(tokenizer)) == ("ab", 3)
+
+
 def test_a_missing_pre_tokenizer_is_not_guessed_silently(tmp_path):
     with pytest.warns(UserWarning, match="does not name its pre-tokenizer"):
         pw.load_tokenizer(tokenizer_file(tmp_path, {}, model="gpt2", tokens=["a", "b"]))
@@ -179,7 +185,15 @@ def test_a_published_vocabulary(tmp_path):
     assert [tokenizer.encode(text) for text in TEXTS] == [source.encode(text).ids for text in TEXTS]
 
 
-def test_gemma4_merges_whole_texts_and_falls_back_to_bytes(tmp_path):
+@pytest.mark.parametrize(
+    "converter",
+    [
+        {"model": "gemma4", "add_space_prefix": False},
+        {"model": "gemma4", "add_bos_token": False},  # an early file, which llama.cpp corrects
+        {"model": "llama", "pre": "gemma4"},  # Ollama's
+    ],
+)
+def test_gemma4_merges_whole_texts_and_falls_back_to_bytes(tmp_path, converter):
     source = transformers.GemmaTokenizer().backend_tokenizer
     source.train_from_iterator(TEXTS[:5], tokenizers.trainers.BpeTrainer(vocab_size=300, show_progress=False))
     trained = json.loads(source.to_str())["model"]
@@ -188,8 +202,8 @@ def test_gemma4_merges_whole_texts_and_falls_back_to_bytes(tmp_path):
     tokens += trained["vocab"]
     merges = [tuple(merge) for merge in trained["merges"]]
     source = transformers.GemmaTokenizer({token: number for number, token in enumerate(tokens)}, merges)
-    keys = {"tokens": tokens, "token_type": types, "merges": list(map(" ".join, merges)), "add_space_prefix": False}
-    ours = pw.load_tokenizer(tokenizer_file(tmp_path, {}, model="gemma4", bos_token_id=2, **keys))
+    keys = {"tokens": tokens, "token_type": types, "merges": list(map(" ".join, merges))} | converter
+    ours = pw.load_tokenizer(tokenizer_file(tmp_path, {}, bos_token_id=2, **keys))
     for text in TEXTS:
         assert ours(text).input_ids == [2, *source(text, add_special_tokens=False).input_ids]
         assert ours.decode(ours(text).input_ids[1:]) == text

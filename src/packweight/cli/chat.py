@@ -11,7 +11,7 @@ from packweight.cli.sampling import Sampling
 from packweight.errors import PackweightError
 
 if TYPE_CHECKING:
-    from packweight.cli.speaker import Speaker
+    from packweight.cli.conversation import Conversation
 
 _HELP = "/clear starts again, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
 
@@ -28,13 +28,13 @@ def chat(
     tokenizer = loader.tokenizer(source)
     if not tokenizer.chat_template:
         raise PackweightError(f"{source} has no chat template; use an instruct model, or `packweight generate`")
-    from packweight.cli.speaker import Speaker
+    from packweight.cli.conversation import Conversation
 
     with loader.running():
-        _converse(Speaker(loader, source, tokenizer, sampling, max_new_tokens, system))
+        _converse(Conversation(loader, source, tokenizer, sampling, max_new_tokens, system))
 
 
-def _converse(speaker: "Speaker") -> None:
+def _converse(conversation: "Conversation") -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         note(_HELP)
@@ -45,10 +45,10 @@ def _converse(speaker: "Speaker") -> None:
         if line == "/help":
             note(_HELP)
         elif line == "/clear":
-            speaker.forget()
+            conversation.forget()
         elif line:
             try:
-                speaker.answer(line)
+                conversation.answer(line)
             except (KeyboardInterrupt, PackweightError) as error:
                 if not interactive:
                     raise

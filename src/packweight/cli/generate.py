@@ -32,11 +32,11 @@ def generate(
             raise PackweightError(f"{source} has no chat template to hold a system prompt; drop --system")
         note("The model has no chat template, so it continues the prompt as it is.")
         raw = True
-    from packweight.cli.speaker import Speaker
+    from packweight.cli.conversation import Conversation
 
     with loader.running():
-        speaker = Speaker(loader, source, tokenizer, sampling, max_new_tokens, system)
+        conversation = Conversation(loader, source, tokenizer, sampling, max_new_tokens, system)
         if raw:
-            speaker.complete(prompt)
+            conversation.complete(prompt)
         else:
-            speaker.answer(prompt)
+            conversation.answer(prompt)

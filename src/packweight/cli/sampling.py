@@ -36,6 +36,7 @@ class Sampling:
     def arguments(self) -> dict[str, Any]:
         """For the model's `generate`. Decoding is greedy unless an option that shapes the sample is given."""
         shape, penalty = self._given("temperature", "top_k", "top_p", "min_p"), self._given("repetition_penalty")
+        one_answer = {"num_beams": 1, "num_return_sequences": 1}  # whatever the model's own settings say
         if not shape or shape.get("temperature", 1) < _COLDEST:
-            return {"do_sample": False, **penalty}
-        return {"do_sample": True, **shape, **penalty}
+            return {"do_sample": False, **penalty, **one_answer}
+        return {"do_sample": True, **shape, **penalty, **one_answer}

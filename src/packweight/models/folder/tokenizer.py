@@ -1,12 +1,13 @@
 """The tokenizer that a folder holds."""
 
 import codecs
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from packweight.checkpoints.folder.files import read_json
@@ -42,7 +43,7 @@ def _read(folder: Path) -> PreTrainedTokenizerBase:
     loader = transformers.PreTrainedTokenizerFast if glm else transformers.AutoTokenizer
     try:
         loaded = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        _restore_cuts(loaded, folder / "tokenizer.json")
+        _restore_pre_tokenizer(loaded)
     except Exception as error:  # `tokenizers` raises the bare type
         marked = ", ".join(sorted(file.name for file in folder.glob("*.json") if _has_byte_order_mark(file)))
         way_out = f"save {marked} as UTF-8 without a BOM" if marked else "copy its files from the original model"
@@ -57,10 +58,21 @@ def _has_byte_order_mark(file: Path) -> bool:
         return stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
-def _restore_cuts(tokenizer: Any, file: Path) -> None:
-    """GPT2Tokenizer puts its own cuts in place of the file's, though SmolLM2 was trained on single digits."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is not None and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and file.is_file():
-        stated = Tokenizer.from_file(str(file)).pre_tokenizer
-        if isinstance(stated, pre_tokenizers.Sequence):
-            backend.pre_tokenizer = stated
+def stated_pre_tokenizer(tokenizer: Any) -> dict[str, Any] | None:
+    """The rules in a byte-level tokenizer's tokenizer.json, if its class has put its own in their place.
+
+    GPT2Tokenizer does, though SmolLM2 was trained on single digits.
+    """
+    backend, file = getattr(tokenizer, "backend_tokenizer", None), Path(tokenizer.name_or_path, "tokenizer.json")
+    if type(tokenizer) is transformers.PreTrainedTokenizerFast or not tokenizer.name_or_path or not file.is_file():
+        return None
+    if backend is None or "ByteLevel" not in repr(backend.pre_tokenizer):
+        return None
+    stated = json.loads(file.read_bytes()).get("pre_tokenizer") or {}
+    return stated if any(step["type"] == "ByteLevel" for step in stated.get("pretokenizers", ())) else None
+
+
+def _restore_pre_tokenizer(tokenizer: Any) -> None:
+    if stated := stated_pre_tokenizer(tokenizer):
+        sections = {"pre_tokenizer": stated, "model": {"type": "BPE", "vocab": {}, "merges": []}}
+        tokenizer.backend_tokenizer.pre_tokenizer = Tokenizer.from_str(json.dumps(sections)).pre_tokenizer

@@ -1,147 +1,221 @@
-"""The keys of a GGUF file from a transformers tokenizer."""
+"""The keys of a GGUF file from a transformers tokenizer: llama.cpp's, and ours for what those cannot state."""
 
 import base64
-import json
+import itertools
 import re
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from packweight.architectures.record import Values
+from packweight.architectures.table import ARCHITECTURES
 from packweight.errors import PackweightError
-from packweight.models.gguf.pre_tokenizers import PRE_TOKENIZERS
+from packweight.models.gguf import tokenizer_spec as specs
+from packweight.models.gguf.overrides import Overrides, as_read
+from packweight.models.gguf.tokenizer import (
+    FIRST_CUT,
+    LISTS,
+    MORE_ROLES,
+    OUR_KEY,
+    ROLES,
+    merges_at,
+    read_spec,
+    small_keys,
+    stated_spec,
+    vocabulary_checksum,
+)
+from packweight.models.gguf.tokenizer_probe import PROBES, Probe, find_difference
 from packweight.models.gguf.vocabulary import PREFIX, SPACE, TokenType
 
-_ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # Some vocabularies leave their markers unflagged, and llama.cpp would print them.
 _MARKER = re.compile(r"<[|\uff5c].*[|\uff5c]>|<unused.*>|<pad>|<mask>")
 _NEVER_MERGED = -1e9
+# These stand for an image or a sound, and never reach the embedding, so text models are published without their rows.
+_PLACEHOLDER_ROLES = ("image_token", "video_token", "audio_token")
+_PLACEHOLDERS = ("<image_soft_token>", "<|image|>")
 
-# Every pair of pre-tokenizers that differ cuts this text differently.
-_PROBE = (
-    "It's 1234567 o'CLOCK, we'RE 3.14159 camelCase HTTPServer (x+=1)|`y`^~$z ...!/\n\n\tend.\r\n   _id a/b  \n "
-    "cafe\u0301 \u00bd\u00b2 \u4e2d\u6587abc\u3002\u304b\u306a\uff0c\ud55c\uae00 "
-    "\u0915\u093f\u0924\u093e\u092c\u0964 \U0001f999  "
-)
+
+class _UnstorableError(PackweightError):
+    pass
 
 
 def tokenizer_keys(config: Any, tokenizer: Any) -> Values:
-    """The keys for a model's tokenizer. A file can do without one, with a warning."""
+    """For the tokenizer that came with a model. If there is none, or it is Python code, the file does without."""
+    reason = "the model comes with none; pw.save takes one as tokenizer="
     if tokenizer is not None:
-        return export_tokenizer(tokenizer, config.get_text_config())
-    warnings.warn(
-        "the GGUF file gets no tokenizer, so it takes token ids and not text: the model comes with none; "
-        "pw.save takes one as tokenizer=",
-        stacklevel=2,
-    )
+        try:
+            return export_tokenizer(tokenizer, config)
+        except _UnstorableError as error:
+            reason = str(error)
+    warnings.warn(f"the GGUF file gets no tokenizer, so it takes token ids and not text: {reason}", stacklevel=2)
     return {PREFIX + "model": "none"}
 
 
 def export_tokenizer(tokenizer: Any, config: Any) -> Values:
-    """The vocabulary is cut or padded to the rows of the model's embedding."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None:
-        raise PackweightError(f"a {type(tokenizer).__name__} has no form that GGUF can hold")
-    spec, size = json.loads(backend.to_str()), config.vocab_size
-    tokens, types = _vocabulary(backend, spec, size)
-    keys = {"tokens": tokens, "token_type": types} | _algorithm(tokenizer, spec, tokens)
-    for role, attribute in _ROLES.items():
-        numbers = [getattr(source, f"{attribute}_token_id", None) for source in (tokenizer, config)]
-        if valid := [number for number in numbers if isinstance(number, int) and 0 <= number < size]:
-            keys[f"{role}_token_id"] = valid[0]
-    if isinstance(stops := getattr(config, "eos_token_id", None), list):
-        others = [number for number in stops if number != keys.get("eos_token_id") and 0 <= number < size]
-        keys |= dict(zip(("eot_token_id", "eom_token_id"), others[::-1], strict=False))
-    added = backend.encode("a").special_tokens_mask or [0]
-    keys |= {"add_bos_token": bool(added[0]), "add_eos_token": bool(added[-1]), "clean_spaces": False}
-    return {PREFIX + key: value for key, value in keys.items()} | _chat_templates(tokenizer.chat_template)
-
-
-def _vocabulary(backend: Any, spec: Values, size: int) -> tuple[list[str], list[int]]:
-    model = spec["model"]
-    added = {token["id"]: token for token in spec["added_tokens"]}
-    tokens, types = [], []
-    for number in range(size):
-        text, kind = added[number]["content"] if number in added else backend.id_to_token(number), TokenType.NORMAL
-        if text is None:
-            text, kind = f"[PAD{number}]", TokenType.UNUSED
-        elif number == model.get("unk_id") or (model.get("byte_fallback") and text == model.get("unk_token")):
-            kind = TokenType.UNKNOWN
-        elif model.get("byte_fallback") and _BYTE.fullmatch(text):
-            kind = TokenType.BYTE
-        elif number in added and (added[number]["special"] or _MARKER.fullmatch(text)):
-            kind = TokenType.CONTROL
-        elif number in added:  # these are looked for in the raw text
-            text, kind = text.replace(SPACE, " "), TokenType.USER_DEFINED
-        tokens.append(text)
-        types.append(kind.value)
-    return tokens, types
-
-
-def _algorithm(tokenizer: Any, spec: Values, tokens: list[str]) -> Values:
-    backend, model = tokenizer.backend_tokenizer, spec["model"]
-    if model["type"] == "Unigram":
-        return _unigram(backend, spec, tokens)
-    if model["type"] == "BPE":
-        merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-        if any(step["type"] == "ByteLevel" for step in _steps(spec["pre_tokenizer"])):
-            return _byte_level(_trained_cuts(tokenizer), spec, merges)
-        if model.get("byte_fallback"):
-            # SentencePiece joins whichever neighbours make the best-scoring token, so early merges score high.
-            scores = {left + right: -float(rank) for rank, (left, right) in reversed(list(enumerate(merges)))}
-            return _sentencepiece("llama", backend, [scores.get(token, _NEVER_MERGED) for token in tokens])
-    raise PackweightError(f"this kind of {model['type']} tokenizer has no form that GGUF can hold")
-
-
-def _trained_cuts(tokenizer: Any) -> list[Any]:
-    """Some of transformers' classes put their own rules in place of those in tokenizer.json, as GPT-2's does."""
-    file = Path(tokenizer.name_or_path, "tokenizer.json")
-    stated = Tokenizer.from_file(str(file)).pre_tokenizer if tokenizer.name_or_path and file.is_file() else None
-    return (tokenizer.backend_tokenizer.pre_tokenizer if stated is None else stated).pre_tokenize_str(_PROBE)
-
-
-def _byte_level(cuts: list[Any], spec: Values, merges: list[list[str]]) -> Values:
-    composed = any(step["type"] == "NFC" for step in _steps(spec["normalizer"]))
-    traits = bool(spec["model"].get("ignore_merges")), composed
-    alike = {name: family for name, family in PRE_TOKENIZERS.items() if family.build().pre_tokenize_str(_PROBE) == cuts}
-    if not alike:
-        raise PackweightError("it cuts text by rules for which llama.cpp has no name that packweight knows")
-    name = min(alike, key=lambda name: (alike[name].whole_words != traits[0], alike[name].composed != traits[1]))
-    keys = {"model": "gpt2", "pre": name, "add_space_prefix": False, "normalizer.nfc": composed}
-    # An array without items would have no type.
-    return keys | {"merges": [" ".join(merge) for merge in merges] or ["[PAD] [PAD]"]}
-
-
-def _unigram(backend: Any, spec: Values, tokens: list[str]) -> Values:
-    scores = [float(score) for _, score in spec["model"]["vocab"]] + [_NEVER_MERGED] * len(tokens)
-    keys = _sentencepiece("t5", backend, scores[: len(tokens)])
-    keys["remove_extra_whitespaces"] = backend.encode("a   a").ids == backend.encode("a a").ids
-    for step in _steps(spec["normalizer"]):
-        if step.get("precompiled_charsmap"):
-            keys["precompiled_charsmap"] = np.frombuffer(base64.b64decode(step["precompiled_charsmap"]), np.uint8)
+    """Keys that we read back to the same tokenizer. llama.cpp gets a vocabulary only if it would cut text alike."""
+    config = config.get_text_config()
+    try:
+        spec = specs.describe(tokenizer)
+        probe = Probe(spec, tokenizer.backend_tokenizer.model)
+    except PackweightError as error:
+        raise _UnstorableError(str(error)) from error
+    size = getattr(config, "vocab_size", None) or len(spec["tokens"])
+    _refuse_surplus(spec, size + getattr(config, "additional_vocab_size", 0))
+    common = _role_keys(spec, config, size) | _template_keys(tokenizer.chat_template)
+    try:
+        keys = _llama_cpp_keys(spec, probe, size, common)
+        stated = stated_spec(metadata := as_read(keys))
+        if difference := find_difference(probe, stated, metadata):
+            raise PackweightError(difference)
+    except PackweightError as error:
+        if any(entry.model_type == config.model_type for entry in ARCHITECTURES):
+            warnings.warn(
+                f"llama.cpp will take only token ids with this file, and not text, because {error}. "
+                "packweight reads the tokenizer from it as it is",
+                stacklevel=2,
+            )
+        keys = common | {PREFIX + "model": "none"}
+        stated = stated_spec(metadata := as_read(keys))
+    ours = Overrides(small_keys(metadata), _differences(spec, stated, metadata))
+    if spec["class"] and not _is_rebuilt(tokenizer, spec):
+        spec["class"] = ours.values["class"] = None
+        if not _is_rebuilt(tokenizer, spec):
+            raise _UnstorableError(
+                f"a {type(tokenizer).__name__} cuts text with code of its own, which GGUF cannot hold"
+            )
+    keys[OUR_KEY] = metadata[OUR_KEY] = ours.to_json()
+    read = read_spec(metadata)
+    if lost := [
+        name for name in spec | ours.values if name not in ("cuts", "checksum") and read.get(name) != spec.get(name)
+    ]:
+        raise _UnstorableError(f"GGUF cannot hold the tokenizer's {lost[0]}")
     return keys
 
 
-def _sentencepiece(kind: str, backend: Any, scores: list[float]) -> Values:
-    pieces = backend.encode("a", add_special_tokens=False).tokens
-    return {"model": kind, "pre": "default", "scores": scores, "add_space_prefix": "".join(pieces).startswith(SPACE)}
+def _refuse_surplus(spec: Values, size: int) -> None:
+    placeholders = {spec.get(role) for role in _PLACEHOLDER_ROLES}
+    beyond = enumerate(spec["tokens"][size:], size)
+    if surplus := [
+        text for number, text in beyond if text and number not in placeholders and text not in _PLACEHOLDERS
+    ]:
+        raise PackweightError(
+            f"the tokenizer has {len(spec['tokens'])} tokens, but the model's embedding has {size} rows, and none for "
+            f"{surplus[0]!r}. Call model.resize_token_embeddings(len(tokenizer)), or use the model's own tokenizer"
+        )
 
 
-def _steps(stage: Values | None) -> Iterator[Values]:
-    """A normalizer or a pre-tokenizer, and all that it chains."""
-    if stage:
-        yield stage
-        for inner in stage.get("normalizers") or stage.get("pretokenizers") or ():
-            yield from _steps(inner)
+def _role_keys(spec: Values, config: Any, size: int) -> Values:
+    keys = {}
+    for name, role in (ROLES | MORE_ROLES).items():
+        numbers = [spec.get(name), *np.ravel([getattr(config, f"{name}_id", None)]).tolist()]
+        if valid := [number for number in numbers if isinstance(number, int) and 0 <= number < size]:
+            keys[f"{PREFIX}{role}_token_id"] = valid[0]
+    return keys
 
 
-def _chat_templates(templates: str | dict[str, str] | None) -> Values:
+def _template_keys(templates: str | dict[str, str] | None) -> Values:
     named = dict(templates) if isinstance(templates, dict) else {"default": templates}
     keys: Values = {"tokenizer.chat_template": default} if (default := named.pop("default", None)) else {}
     keys |= {f"tokenizer.chat_template.{name}": text for name, text in named.items()}
     return keys | ({"tokenizer.chat_templates": list(named)} if named else {})
+
+
+def _llama_cpp_keys(spec: Values, probe: Probe, size: int, common: Values) -> Values:
+    tokens, types = _vocabulary(spec, size)
+    keys = _algorithm(spec, probe, tokens) | {"tokens": tokens, "token_type": types, "clean_spaces": False}
+    keys["normalizer.nfc"] = any(step["type"] == "NFC" for step in specs.steps(spec["normalizer"]))
+    for role, added in zip(("bos", "eos"), probe.ends(), strict=True):
+        keys[f"add_{role}_token"] = len(added) == 1
+        if len(added) == 1 and spec.get(f"{role}_token") in (None, *added):
+            keys[f"{role}_token_id"] = added[0]
+        elif added:
+            keys[f"add_{role}_token"] = False
+            text = "".join(spec["tokens"][number] for number in added)
+            if text not in common.get("tokenizer.chat_template", ""):  # GLM-4's prompts get theirs from there
+                raise PackweightError(f"it cannot add {text} to every text")
+    return common | {PREFIX + key: value for key, value in keys.items()}
+
+
+def _vocabulary(spec: Values, size: int) -> tuple[list[str], list[int]]:
+    """Cut or padded to the rows of the model's embedding."""
+    model, tokens, types = spec["model"], [], []
+    entries = itertools.chain(zip(spec["tokens"], spec["flags"], strict=True), itertools.repeat((None, 0)))
+    has_bytes, unknown = model.get("byte_fallback"), model.get("unk_id")
+    for number, (text, flags) in zip(range(size), entries, strict=False):
+        kind = TokenType.NORMAL
+        if text is None:
+            text, kind = f"[PAD{number}]", TokenType.UNUSED
+        elif number == unknown or (has_bytes and text == model.get("unk_token")):
+            kind = TokenType.UNKNOWN
+        elif has_bytes and _BYTE.fullmatch(text):
+            kind = TokenType.BYTE
+        elif flags & specs.SPECIAL or (flags and _MARKER.fullmatch(text)):
+            kind = TokenType.CONTROL
+        elif flags & specs.NORMALIZED:  # llama.cpp looks for these in the raw text
+            text, kind = text.replace(SPACE, " "), TokenType.USER_DEFINED
+        elif flags and (SPACE not in text or flags & specs.OUTSIDE_MODEL):  # Gemma's runs of spaces come from merges
+            kind = TokenType.USER_DEFINED
+        tokens.append(text)
+        types.append(int(kind))
+    if len(set(tokens)) < size:
+        raise PackweightError("two tokens would have the same text")
+    return tokens, types
+
+
+def _algorithm(spec: Values, probe: Probe, tokens: list[str]) -> Values:
+    model, merges = spec["model"], spec["merges"]
+    if model["type"] == "BPE" and any(step["type"] == "ByteLevel" for step in specs.steps(spec["pre_tokenizer"])):
+        # No byte-level text has a space, and an array without items would have no type.
+        texts = [merge for merge in merges if isinstance(merge, str)] or ["[PAD] [PAD]"]
+        return {"model": "gpt2", "pre": probe.pre_tokenizer_name(), "add_space_prefix": False, "merges": texts}
+    keys = {"pre": "default", "add_space_prefix": "".join(probe.pieces("a")).startswith(SPACE)}
+    for step in specs.steps(spec["pre_tokenizer"]):
+        if step["type"] == "Metaspace":
+            keys["metaspace.prepend_scheme"] = step["prepend_scheme"]
+    if model["type"] == "Unigram":
+        padded = np.array(spec["scores"] + [_NEVER_MERGED] * len(tokens), np.float32)[: len(tokens)]
+        keys |= {
+            "model": "t5",
+            "scores": padded.tolist(),
+            "remove_extra_whitespaces": probe.ids("a   a") == probe.ids("a a"),
+        }
+        table = base64.b64decode(spec.get("charsmap") or "")
+        return keys | ({"precompiled_charsmap": np.frombuffer(table, np.uint8)} if table else {})
+    if model["type"] == "BPE" and model.get("byte_fallback"):
+        # SentencePiece joins whichever neighbours make the best-scoring token, so early merges score high.
+        scores = {"".join(specs.split_merge(merges[rank])): -float(rank) for rank in reversed(range(len(merges)))}
+        texts = (spec["tokens"] + [None] * len(tokens))[: len(tokens)]
+        return keys | {"model": "llama", "scores": [scores.get(text, _NEVER_MERGED) for text in texts]}
+    raise PackweightError(f"it has no such {model['type']} tokenizer")
+
+
+def _differences(spec: Values, stated: Values, metadata: Values) -> Values:
+    """What turns the spec that llama.cpp's keys state into the source's."""
+    values: Values = {"checksum": vocabulary_checksum(metadata)}
+    if metadata[PREFIX + "model"] == "llama":
+        values["cuts"] = "".join([chr(FIRST_CUT + len(left)) for left, _ in map(specs.split_merge, spec["merges"])])
+        stated["merges"] = list(merges_at(spec["tokens"], metadata[PREFIX + "scores"], values["cuts"]))
+    for name in spec | stated:
+        if spec.get(name) != stated.get(name):
+            values[name] = _edit(stated[name], spec[name]) if name in LISTS else spec.get(name)
+    return values
+
+
+def _edit(old: list[Any], new: list[Any]) -> Values:
+    runs: list[tuple[int, list[Any]]] = []
+    for index in [index for index, item in enumerate(new) if index >= len(old) or item != old[index]]:
+        if not runs or runs[-1][0] + len(runs[-1][1]) < index:
+            runs.append((index, []))
+        runs[-1][1].append(new[index])
+    return {"length": len(new), "runs": runs}
+
+
+def _is_rebuilt(tokenizer: Any, spec: Values) -> bool:
+    """Whether a tokenizer with methods of its own is the same once it is built from its spec."""
+    try:
+        built = specs.build(spec)
+        return len(built) == len(tokenizer) and built(PROBES).input_ids == tokenizer(PROBES).input_ids
+    except Exception:  # a constructor may raise anything
+        return False

@@ -1,152 +1,239 @@
-"""A transformers tokenizer from the keys of a GGUF file."""
+"""A transformers tokenizer from the keys of a GGUF file: llama.cpp's, and ours for what those cannot state."""
 
+import json
 import warnings
+import zlib
+from collections.abc import Iterator
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+import numpy as np
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from packweight.architectures.record import Values
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
+from packweight.models.gguf import tokenizer_spec as specs
+from packweight.models.gguf.overrides import Overrides
 from packweight.models.gguf.pre_tokenizers import PRE_TOKENIZERS
-from packweight.models.gguf.vocabulary import PREFIX, SPACE, TokenType, Vocabulary, list_of, token_id
+from packweight.models.gguf.vocabulary import (
+    PREFIX,
+    SPACE,
+    TokenType,
+    Vocabulary,
+    list_of,
+    token_id,
+    tokenizer_kind,
+    with_usual_ids,
+)
 
-_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_USUAL_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"padding": 0, "eos": 1, "unknown": 2}}
+OUR_KEY = "packweight.tokenizer"
+ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+MORE_ROLES = {"sep_token": "seperator", "mask_token": "mask"}  # llama.cpp's spelling
+LISTS = ("tokens", "flags", "scores", "merges")  # we store their changes, as {"length": n, "runs": [[start, items]]}
+FIRST_CUT = ord("0")
+
+_TEMPLATE = "tokenizer.chat_template"
 _LONGEST_MERGED_TOKEN = 256  # finding a token's merges takes the square of its length
+_PADDING = r"\A\[PAD\d+\]\z"
+_SPECIAL = specs.ADDED | specs.SPECIAL
+_FLAGS: dict[int, int] = {TokenType.CONTROL: _SPECIAL, TokenType.UNKNOWN: _SPECIAL, TokenType.USER_DEFINED: specs.ADDED}
 
 
-def has_tokenizer(metadata: dict[str, Any]) -> bool:
-    return metadata.get(PREFIX + "model", "none") not in ("none", "no_vocab")
+def has_tokenizer(metadata: Values) -> bool:
+    return tokenizer_kind(metadata) != "none" or OUR_KEY in metadata
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerFast:
+    metadata = checkpoint.metadata
     try:
-        return _build(checkpoint.metadata)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
+        spec = read_spec(metadata)
+        if type(length := metadata.get(f"{metadata.get('general.architecture')}.context_length")) is int:
+            spec.setdefault(specs.SETTING + "model_max_length", length)
+        tokenizer = specs.build(spec)
+        if OUR_KEY in metadata:  # the library finds some faults only when it runs
+            tokenizer.decode(tokenizer(" ", " ", verbose=False).input_ids)
+    except BaseException as error:  # the tokenizers library raises plain Exceptions, and its panics are not even that
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
         raise PackweightError(
             f"{checkpoint.path}: its tokenizer cannot be built: {error!s:.300}. "
             "Load the tokenizer of the model that the file was made from"
         ) from error
+    return tokenizer
 
 
-def _build(metadata: dict[str, Any]) -> PreTrainedTokenizerFast:
-    kind = metadata.get(PREFIX + "model", "none")
-    if kind not in _BUILDERS:
-        raise PackweightError(f"the kind {kind!r} is unknown" if has_tokenizer(metadata) else "the file has none")
-    metadata = {f"{PREFIX}{role}_token_id": number for role, number in _USUAL_IDS.get(kind, {}).items()} | metadata
-    vocabulary = Vocabulary.read(metadata)
-    ids = {role: token_id(metadata, role, len(vocabulary.tokens)) for role in _ROLES.values()}
-    tokenizer, usual_ends = _BUILDERS[kind](metadata, vocabulary, ids["unknown"])
-    _add_whole_tokens(tokenizer, vocabulary, is_phi3=kind == "llama" and metadata.get("general.architecture") == "phi3")
-    ends = {
-        role: (vocabulary.tokens[number], number)
-        for role in ("bos", "eos")
-        if (number := ids[role]) is not None and metadata.get(f"{PREFIX}add_{role}_token", role in usual_ends)
-    }
-    tokenizer.post_processor = _end_adder(ends)
-    length = metadata.get(f"{metadata.get('general.architecture')}.context_length")
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        chat_template=_chat_template(metadata),
-        clean_up_tokenization_spaces=False,
-        model_input_names=["input_ids", "attention_mask"],
-        model_max_length=length if type(length) is int else None,
-        **{name: vocabulary.tokens[number] for name, role in _ROLES.items() if (number := ids[role]) is not None},
+def read_spec(metadata: Values) -> Values:
+    if not has_tokenizer(metadata):
+        raise PackweightError("the file has none")
+    ours = Overrides.read(metadata, OUR_KEY) if OUR_KEY in metadata else None
+    if ours is None or ours.values.get("checksum") != vocabulary_checksum(metadata):  # or it is of another vocabulary
+        return _with_conventions(metadata)
+    arrays = {key: value for key, value in metadata.items() if isinstance(value, list)}
+    values = ours.still_valid(small_keys(metadata), lambda keys: stated_spec(arrays | keys))
+    spec = stated_spec(metadata)
+    # The lists fit only each other, so they are changed together or not at all.
+    for name in LISTS:
+        if name == "merges" and "cuts" in ours.values:
+            spec[name] = list(merges_at(spec["tokens"], list_of(metadata, "scores", int, float), ours.values["cuts"]))
+        if name in ours.values:
+            spec[name] = _edited(spec[name], **ours.values[name])
+    return spec | {name: value for name, value in values.items() if name not in LISTS}
+
+
+def small_keys(metadata: Values) -> Values:
+    """Those of the tokenizer, less its arrays and templates."""
+    return {key: value for key, value in metadata.items() if key.startswith(PREFIX) and not isinstance(value, list)}
+
+
+def vocabulary_checksum(metadata: Values) -> int:
+    texts = "\0".join(list_of(metadata, "tokens", str) + list_of(metadata, "merges", str))
+    numbers = np.array(list_of(metadata, "token_type", int) + list_of(metadata, "scores", int, float), "<f8")
+    return zlib.crc32(texts.encode() + numbers.tobytes())
+
+
+def _edited(items: list[Any], length: int, runs: list[tuple[int, list[Any]]]) -> list[Any]:
+    edited: list[Any] = []
+    for start, run in [*runs, (length, [])]:
+        edited += items[len(edited) : start]
+        if len(edited) != start:
+            raise PackweightError(f"the key {OUR_KEY} does not fit the vocabulary")
+        edited += run
+    return edited
+
+
+def merges_at(tokens: list[str], scores: list[float], cuts: str) -> Iterator[str | list[str]]:
+    """A token's score is minus the rank of its first merge, and `cuts` says where each merge cuts its token."""
+    firsts = {-s: token for token, s in zip(tokens, scores, strict=False) if len(token or "") <= _LONGEST_MERGED_TOKEN}
+    if len(cuts) > sum(len(token or "") for token in tokens):
+        raise PackweightError(f"the key {OUR_KEY} has more merges than the vocabulary allows")
+    token = ""
+    for rank, cut in enumerate(map(ord, cuts)):
+        token = firsts.get(rank) or token
+        yield specs.join_merge(token[: cut - FIRST_CUT], token[cut - FIRST_CUT :])
+
+
+def _scored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the best-scoring token, so each cut of a token is a merge."""
+    known = set(vocabulary.tokens)
+    entries = zip(vocabulary.tokens, vocabulary.types, vocabulary.scores, strict=True)
+    return [
+        (token[:cut], token[cut:])
+        for token, kind, _ in sorted(entries, key=lambda entry: -entry[2])
+        if kind == TokenType.NORMAL and len(token) <= _LONGEST_MERGED_TOKEN
+        for cut in range(1, len(token))
+        if token[:cut] in known and token[cut:] in known
+    ]
+
+
+def _with_conventions(metadata: Values) -> Values:
+    """What llama.cpp's keys state, and what other converters' files mean without stating it."""
+    architecture, kind, pre = (
+        metadata.get("general.architecture"),
+        tokenizer_kind(metadata),
+        metadata.get(PREFIX + "pre"),
     )
-
-
-def _byte_level(metadata: dict[str, Any], vocabulary: Vocabulary, unknown: int | None) -> tuple[Tokenizer, list[str]]:
-    name = metadata.get(PREFIX + "pre") or "default"
-    if name not in PRE_TOKENIZERS:
-        raise PackweightError(f"the pre-tokenizer {name!r} is unknown, and another would cut text differently")
-    if name == "refact" and metadata.get("general.architecture") in ("granite", "granitemoe"):
-        name = "gpt-2"  # Granite 3 has Refact's vocabulary, and so gets its name, but does not cut digits apart
-    if name == "default":
+    if kind == "none":
+        raise PackweightError(f"the key {OUR_KEY} is of another vocabulary")
+    if pre == "refact" and architecture in ("granite", "granitemoe"):
+        # Granite 3 has Refact's vocabulary, and so gets its name, but does not cut digits apart.
+        metadata = metadata | {PREFIX + "pre": "gpt-2"}
+    if architecture in ("gemma3", "gemma3n"):  # Ollama leaves the key out
+        metadata = {PREFIX + "add_space_prefix": False} | metadata
+    spec = stated_spec(metadata)
+    if kind == "gpt2" and pre in (None, "", "default"):
         warnings.warn(
             "this GGUF file does not name its pre-tokenizer, so text is cut by llama.cpp's default rules, which may "
             "not be the model's; the tokenizer of the model that the file was made from is exact",
             stacklevel=2,
         )
-    family, ids = PRE_TOKENIZERS[name], vocabulary.ids()
-    tokenizer = Tokenizer(models.BPE(ids, _stated_merges(metadata, ids), ignore_merges=family.whole_words))
+    if kind == "llama":
+        spec["merges"] = _scored_merges(Vocabulary.read(metadata))
+    for number, token in enumerate(spec["tokens"] if kind == "llama" and architecture == "phi3" else ()):
+        if spec["flags"][number] and token not in ("<unk>", "<s>", "<|endoftext|>"):
+            spec["flags"][number] |= specs.RSTRIP  # Phi-3's markers swallow the whitespace after them
+    for number in {spec[role] for role in ROLES} - {None}:
+        spec["flags"][number] = spec["flags"][number] or _SPECIAL
+    return spec
+
+
+def stated_spec(metadata: Values) -> Values:
+    """What llama.cpp's keys say, less the merges that SentencePiece's scores imply, which are slow to find."""
+    kind, metadata = tokenizer_kind(metadata), with_usual_ids(metadata)
+    if kind != "none" and kind not in _PIPELINES:
+        raise PackweightError(f"the kind {kind!r} is unknown")
+    vocabulary = Vocabulary([], [], []) if kind == "none" else Vocabulary.read(metadata)
+    size = len(vocabulary.tokens) or 2**31
+    spec: Values = {name: token_id(metadata, role, size) for name, role in (ROLES | MORE_ROLES).items()}
+    # The rest fill the embedding's last rows. Ids that a tokenizer does not know decode to nothing.
+    used = [number for number, type in enumerate(vocabulary.types) if type != TokenType.UNUSED]
+    count = max([*used[-1:], *(number for number in spec.values() if number is not None)], default=-1) + 1
+    tokens, types = vocabulary.tokens[:count], vocabulary.types[:count]
+    spec |= {"tokens": tokens, "flags": [_FLAGS.get(type, 0) for type in types], "scores": [], "merges": []}
+    spec[specs.SETTING + "chat_template"] = _chat_template(metadata)
+    if kind == "none":
+        return spec
+    pipeline = Tokenizer(models.BPE())
+    usual_ends = _PIPELINES[kind](metadata, pipeline)
+    ends = {
+        role: (tokens[number], number)
+        for role in ("bos", "eos")
+        if (number := spec[f"{role}_token"]) is not None
+        and (metadata.get(f"{PREFIX}add_{role}_token", role in usual_ends) or (kind, role) == ("gemma4", "bos"))
+    }
+    pipeline.post_processor = _end_adder(ends)
+    if TokenType.UNUSED in types:
+        pipeline.decoder = decoders.Sequence([decoders.Replace(Regex(_PADDING), ""), pipeline.decoder])
+    sections, unknown = json.loads(pipeline.to_str()), spec["unk_token"]
+    model = {name: value for name, value in sections["model"].items() if name not in ("vocab", "merges")}
+    if kind == "t5":
+        model = {"type": "Unigram", "unk_id": unknown, "byte_fallback": TokenType.BYTE in types}
+        spec["scores"] = vocabulary.scores[:count]
+    elif kind != "gpt2":
+        model["unk_token"] = None if unknown is None else tokens[unknown]
+    if kind in ("gpt2", "gemma4"):
+        spec["merges"] = list_of(metadata, "merges", str)
+    return spec | specs.describe_stages(sections) | {"model": model}
+
+
+def _byte_level(metadata: Values, pipeline: Tokenizer) -> list[str]:
+    """Like the two below, sets the pipeline's rules and returns the ends that are added unless the file says not to."""
+    name = metadata.get(PREFIX + "pre") or "default"
+    if name not in PRE_TOKENIZERS:
+        raise PackweightError(f"the pre-tokenizer {name!r} is unknown, and another would cut text differently")
+    family = PRE_TOKENIZERS[name]
+    pipeline.model = models.BPE(ignore_merges=family.whole_words)
     if metadata.get(PREFIX + "normalizer.nfc", family.composed):
-        tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = family.build()
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer, ["bos"] if family.adds_bos else []
+        pipeline.normalizer = normalizers.NFC()
+    pipeline.pre_tokenizer, pipeline.decoder = family.build(), decoders.ByteLevel()
+    return ["bos"] if family.adds_bos else []
 
 
-def _stated_merges(metadata: dict[str, Any], ids: dict[str, int]) -> list[tuple[str, str]]:
-    pairs = (merge.partition(" ")[::2] for merge in list_of(metadata, "merges", str))
-    # The library panics at the others, which never apply.
-    return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
-
-
-def _scored_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the best-scoring token, so each cut of a token is a merge."""
-    ranked = sorted(vocabulary.of_type(TokenType.NORMAL), key=lambda token: -vocabulary.scores[ids[token]])
-    return [
-        (token[:cut], token[cut:])
-        for token in ranked
-        if len(token) <= _LONGEST_MERGED_TOKEN
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    ]
-
-
-def _sentencepiece(
-    metadata: dict[str, Any], vocabulary: Vocabulary, unknown: int | None
-) -> tuple[Tokenizer, list[str]]:
-    ids = vocabulary.ids()
-    has_merges = metadata[PREFIX + "model"] == "gemma4"
-    merges = _stated_merges(metadata, ids) if has_merges else _scored_merges(vocabulary, ids)
-    unk_token = None if unknown is None else vocabulary.tokens[unknown]
-    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
+def _sentencepiece(metadata: Values, pipeline: Tokenizer) -> list[str]:
+    pipeline.model = models.BPE(fuse_unk=True, byte_fallback=True)
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get(PREFIX + "add_space_prefix", True):
+    if tokenizer_kind(metadata) == "llama" and metadata.get(PREFIX + "add_space_prefix", True):
         encoding.append(normalizers.Prepend(SPACE))
         decoding.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
-    return tokenizer, ["bos"]
+    pipeline.normalizer, pipeline.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+    return ["bos"]
 
 
-def _unigram(metadata: dict[str, Any], vocabulary: Vocabulary, unknown: int | None) -> tuple[Tokenizer, list[str]]:
-    pieces = list(zip(vocabulary.tokens, map(float, vocabulary.scores), strict=True))
-    tokenizer = Tokenizer(models.Unigram(pieces, unknown, byte_fallback=TokenType.BYTE in vocabulary.types))
-    steps: list[normalizers.Normalizer] = []
+def _unigram(metadata: Values, pipeline: Tokenizer) -> list[str]:
+    steps: list[normalizers.Normalizer] = [normalizers.NFC()] if metadata.get(PREFIX + "normalizer.nfc") else []
     if table := list_of(metadata, "precompiled_charsmap", int):
-        steps.append(normalizers.Precompiled(_checked_character_table(bytes(byte & 0xFF for byte in table))))
+        steps.append(normalizers.Precompiled(specs.checked_charsmap(bytes(byte & 0xFF for byte in table))))
     if metadata.get(PREFIX + "remove_extra_whitespaces", False):
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
-    tokenizer.normalizer = normalizers.Sequence(steps)
+    pipeline.normalizer = normalizers.Sequence(steps)
     scheme = "always" if metadata.get(PREFIX + "add_space_prefix", True) else "never"
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme)
-    restore = decoders.Metaspace(SPACE, scheme)
-    tokenizer.decoder = decoders.Sequence([restore, decoders.ByteFallback(), decoders.Fuse()])
-    return tokenizer, ["eos"]
+    pipeline.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme)
+    pipeline.decoder = decoders.Sequence([decoders.Metaspace(SPACE, scheme), decoders.ByteFallback(), decoders.Fuse()])
+    return ["eos"]
 
 
-def _checked_character_table(table: bytes) -> bytes:
-    """The table starts with the size of its trie, which the library allocates unchecked."""
-    if not 0 < int.from_bytes(table[:4], "little") <= len(table) - 4:
-        raise PackweightError(f"{PREFIX}precompiled_charsmap is damaged")
-    return table
-
-
-_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece, "t5": _unigram}
-
-
-def _add_whole_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, is_phi3: bool) -> None:
-    """The tokens that are found in the text before it is cut."""
-    for special, types in ((True, (TokenType.CONTROL, TokenType.UNKNOWN)), (False, (TokenType.USER_DEFINED,))):
-        added = []
-        for token in vocabulary.of_type(*types):
-            # Phi-3's markers swallow the whitespace after them. No key says so.
-            swallows = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
-            added.append(AddedToken(token, special=special, normalized=False, rstrip=swallows))
-        tokenizer.add_tokens(added)
+_PIPELINES = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece, "t5": _unigram}
 
 
 def _end_adder(ends: dict[str, tuple[str, int]]) -> processors.PostProcessor:
@@ -159,10 +246,11 @@ def _end_adder(ends: dict[str, tuple[str, int]]) -> processors.PostProcessor:
     return processors.TemplateProcessing(single=around("$A"), pair=around("$A") + around("$B"), special_tokens=tokens)
 
 
-def _chat_template(metadata: dict[str, Any]) -> str | dict[str, str] | None:
-    key = "tokenizer.chat_template"
-    named = {name.removeprefix(f"{key}."): text for name, text in metadata.items() if name.startswith(f"{key}.")}
-    default = {"default": metadata[key]} if key in metadata else {}
+def _chat_template(metadata: Values) -> str | dict[str, str] | None:
+    named = {
+        key.removeprefix(f"{_TEMPLATE}."): text for key, text in metadata.items() if key.startswith(f"{_TEMPLATE}.")
+    }
+    default = {"default": metadata[_TEMPLATE]} if _TEMPLATE in metadata else {}
     if not all(isinstance(text, str) for text in (default | named).values()):
-        raise PackweightError(f"{key} is not text")
-    return default | named if named else metadata.get(key)
+        raise PackweightError(f"{_TEMPLATE} is not text")
+    return default | named if named else metadata.get(_TEMPLATE)

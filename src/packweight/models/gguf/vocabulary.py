@@ -9,13 +9,8 @@ from packweight.errors import PackweightError
 PREFIX = "tokenizer.ggml."
 SPACE = "\u2581"  # how SentencePiece writes a space
 
-# Files often name one end token, though the model ends its turns with another of these.
-# fmt: off
-_ENDS_OF_TURN = frozenset({
-    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>",
-    "<end_of_turn>", "<turn|>", "<|return|>", "<|call|>", "<|user|>", "<|observation|>",
-})
-# fmt: on
+# Where a file does not say.
+_USUAL_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"padding": 0, "eos": 1, "unknown": 2}}
 
 
 class TokenType(IntEnum):
@@ -42,13 +37,6 @@ class Vocabulary:
             raise PackweightError(f"it lists {len(tokens)} tokens, {len(types)} token types and {len(scores)} scores")
         return cls(tokens, types, scores)
 
-    def ids(self) -> dict[str, int]:
-        """Where a text is listed twice, its first number."""
-        return dict(zip(reversed(self.tokens), reversed(range(len(self.tokens))), strict=True))
-
-    def of_type(self, *types: TokenType) -> list[str]:
-        return [token for token, kind in zip(self.tokens, self.types, strict=True) if kind in types and token]
-
 
 def list_of(metadata: dict[str, Any], key: str, *kinds: type) -> list[Any]:
     values = metadata.get(PREFIX + key, [])
@@ -64,10 +52,13 @@ def token_id(metadata: dict[str, Any], role: str, vocabulary_size: int) -> int |
     return number if type(number) is int and 0 <= number < vocabulary_size else None
 
 
-def stop_tokens(metadata: dict[str, Any], vocabulary_size: int) -> list[int]:
-    stated = [token_id(metadata, role, vocabulary_size) for role in ("eos", "eot", "eom")]
-    tokens = list_of(metadata, "tokens", str)[:vocabulary_size]
-    known = {token: number for number, token in enumerate(tokens) if token in _ENDS_OF_TURN}
-    if "<|return|>" in known:  # in gpt-oss, <|end|> closes the reasoning, and the answer follows it
-        known.pop("<|end|>", None)
-    return [number for number in dict.fromkeys([*stated, *known.values()]) if number is not None]
+def tokenizer_kind(metadata: dict[str, Any]) -> str:
+    kind = str(metadata.get(PREFIX + "model", "none"))
+    if kind in ("llama", "gpt2") and metadata.get(PREFIX + "pre") == "gemma4":  # as Ollama writes it
+        return "gemma4"
+    return "none" if kind == "no_vocab" else kind
+
+
+def with_usual_ids(metadata: dict[str, Any]) -> dict[str, Any]:
+    usual = _USUAL_IDS.get(tokenizer_kind(metadata), {})
+    return {f"{PREFIX}{role}_token_id": number for role, number in usual.items()} | metadata

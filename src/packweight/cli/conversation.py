@@ -27,7 +27,7 @@ class _Printer(TextStreamer):
         super().on_finalized_text(prose(text.replace("\r", "")), stream_end)
 
 
-class Speaker:
+class Conversation:
     def __init__(
         self, loader: Loader, source: str, tokenizer: Any, sampling: Sampling, max_new_tokens: int, system: str | None
     ) -> None:
