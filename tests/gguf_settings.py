@@ -52,6 +52,7 @@ TINY = {
     "qwen3_5_moe_text": _LINEAR | _SHARED_EXPERT,
     "gemma3n_text": _HEADS | {
         "num_hidden_layers": 22, "num_kv_shared_layers": 2, "sliding_window": 8, "vocab_size_per_layer_input": 60,
+        "hidden_size": 16, "intermediate_size": 4096,
     },
     "gemma4_text": _WINDOWS | {
         "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2,

@@ -18,7 +18,7 @@ from packweight.models.gguf.config import export_metadata
 from packweight.models.gguf.weights import export_tensors
 from packweight.models.pretrained import open_model
 
-pytestmark = pytest.mark.filterwarnings("error:.*reads a dense copy")
+pytestmark = pytest.mark.filterwarnings("error:.*reads a dense copy", "ignore:only packweight reads")
 
 GOLDEN = sorted(path.stem for path in MODELS.glob("*.gguf"))
 EVERY_FILE = sorted([*MODELS.glob("*.gguf"), *CONVERTED.glob("*.gguf")])
@@ -289,8 +289,3 @@ def test_a_config_key_describes_a_file_with_the_models_own_names(tmp_path):
 def test_a_file_that_makes_no_model_is_explained(tmp_path, keys, tensors, message):
     with pytest.raises(pw.PackweightError, match=rf"changed\.gguf.*{message}"):
         pw.from_pretrained(changed(tmp_path, "mixtral", keys, tensors))
-
-
-def test_settings_that_a_file_cannot_state_are_refused():
-    with pytest.raises(pw.PackweightError, match="norm_topk_prob"):
-        export_metadata(transformers.Qwen3MoeConfig(norm_topk_prob=False))

@@ -17,6 +17,7 @@ _NO_WINDOW = 1 << 30
 _GEMMA3N_OWN_KV_LAYERS = 20
 _GEMMA3N_SPARSE_LAYERS = 10
 _GEMMA3N_SPARSITY = 1.6448536  # the normal distribution's 95% quantile
+_GEMMA3N_WIDE = 4096
 
 # A pattern of tensor names -> the setting that gives rise to them.
 _BIASES = {r"attn_output\.bias": "attention_bias", r"ffn_(gate|up|down)\.bias": "mlp_bias"}
@@ -111,12 +112,15 @@ def _gemma3n_keys(header: Header) -> dict[str, Any]:
     layers, slides = header.layers, list(header.get("attention.sliding_window_pattern"))
     if layers > _GEMMA3N_OWN_KV_LAYERS:  # later layers take their keys from these two
         slides[_GEMMA3N_OWN_KV_LAYERS - 2 : _GEMMA3N_OWN_KV_LAYERS] = True, False
+    # Its variance divides by width - 1, and transformers' by the width. In wide layers that is only rounding.
+    width = header.get("feed_forward_length")
+    quantile = _GEMMA3N_SPARSITY * (1 if width >= _GEMMA3N_WIDE else (width / (width - 1)) ** 0.5)
     return {
         "altup.active_idx": 0,
         "attention.shared_kv_layers": max(layers - _GEMMA3N_OWN_KV_LAYERS, 0),
         "attention.sliding_window_pattern": slides,
         "activation_sparsity_scale": [
-            _GEMMA3N_SPARSITY if layer < _GEMMA3N_SPARSE_LAYERS else -torch.inf for layer in range(layers)
+            quantile if layer < _GEMMA3N_SPARSE_LAYERS else -torch.inf for layer in range(layers)
         ],
         "final_logit_softcapping": None,
     }
@@ -155,7 +159,10 @@ _LLAMA = Loader(unknown_tensors={})
 _SQUARE = Loader(size_limits=_square_attention)
 _SQUARE_WITH_HEAD = replace(_SQUARE, needs_head=True)
 _TIED = Loader(_EXTRAS | _OWN_HEAD)
-_QWEN35 = Loader(rotates_part=True, size_limits=_qwen35_limits)
+# It also normalises the linear layers' queries and keys with this epsilon, where transformers always takes 1e-6.
+_QWEN35 = Loader(
+    rotates_part=True, size_limits=_qwen35_limits, fixed_keys=lambda header: {"attention.layer_norm_rms_epsilon": 1e-6}
+)
 _ANYTHING = Loader(unknown_tensors={}, rotates_part=True)
 
 _LOADERS = {

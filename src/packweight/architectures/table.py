@@ -288,11 +288,15 @@ UMT5_ENCODER = _variant(
     T5_ENCODER, "t5encoder", "umt5", model_class="UMT5EncoderModel",
     when=lambda header: "enc.blk.1.attn_rel_b.weight" in header.shapes,
 )
+UNGATED_UMT5_ENCODER = _variant(
+    UNGATED_T5_ENCODER, "t5encoder", "umt5", model_class="UMT5EncoderModel",
+    when=lambda header: UNGATED_T5_ENCODER.when(header) and UMT5_ENCODER.when(header),
+)
 
 ARCHITECTURES = [
     LLAMA, MISTRAL, MIXTRAL, INTERNLM2, SMOLLM3, GRANITE, MINICPM, GRANITE_MOE, OLMO, OLMO2, OLMO3, OLMOE,
     QWEN2, QWEN3, QWEN2_MOE, QWEN3_MOE, QWEN35, QWEN35_MOE, GEMMA, GEMMA2, GEMMA3, GEMMA3N, GEMMA4,
-    PHI3, GLM, GLM4, GPT_OSS, GPT2, T5_ENCODER, UNGATED_T5_ENCODER, UMT5_ENCODER,
+    PHI3, GLM, GLM4, GPT_OSS, GPT2, T5_ENCODER, UNGATED_T5_ENCODER, UMT5_ENCODER, UNGATED_UMT5_ENCODER,
 ]
 # fmt: on
 

@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode, wrap_torch_function
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.activations import ACT2CLS
 
-from packweight.models.assemble import build_skeleton
+from packweight.models.assemble import build_skeleton, unstored_buffers
+from packweight.models.placer import assign
 
 _IMPLEMENTATION = "packweight_trace"
 _LONGEST_CONTEXT = 1 << 21
@@ -47,26 +48,25 @@ def trace(config: Any, context: int) -> Trace:
     """The computation for inputs of up to `context` tokens. Raises whatever the model does."""
     context = min(context, _LONGEST_CONTEXT)
     _context.set(context)
-    operations = []
     with torch.no_grad(), torch.device("cpu"):
         model = _weightless_model(copy.deepcopy(config))
-        for inputs in _inputs(model, context):
-            with _Recorder() as recorder:
-                output = model(**inputs, use_cache=False)
-            result = output.logits if "logits" in output else output.last_hidden_state
-            operations += recorder.operations[: result.origin + 1]  # auxiliary losses come later
-    return Trace(operations)
+        if "position_ids" not in inspect.signature(model.forward).parameters:
+            return Trace(_record(model, _TOKENS_WITHOUT_POSITIONS, _Recorder()))
+        # RoPE's frequencies may depend on the input's length. They are known by the first attention.
+        short, long = (torch.linspace(0, end - 1, _TOKENS).long()[None] for end in (min(_TOKENS, context), context))
+        start = _record(model, _TOKENS, _Recorder(until=_attend), position_ids=short)
+        return Trace(start + _record(model, _TOKENS, _Recorder(), position_ids=long))
 
 
-def _inputs(model: Any, context: int) -> Iterator[dict[str, Tensor]]:
-    positioned = "position_ids" in inspect.signature(model.forward).parameters
-    ones = torch.ones(1, _TOKENS if positioned else _TOKENS_WITHOUT_POSITIONS, dtype=torch.long)
-    inputs = {"input_ids": ones, "attention_mask": ones}
-    if not positioned:
-        yield inputs
-        return
-    for last in (min(_TOKENS, context) - 1, context - 1):  # RoPE's frequencies may depend on the length
-        yield inputs | {"position_ids": torch.linspace(0, last, _TOKENS).long()[None]}
+def _record(model: Any, tokens: int, recorder: "_Recorder", **inputs: Tensor) -> list[list[Any]]:
+    ones = torch.ones(1, tokens, dtype=torch.long)
+    try:
+        with recorder:
+            output = model(input_ids=ones, attention_mask=ones, use_cache=False, **inputs)
+    except _Stop:
+        return recorder.operations
+    result = output.logits if "logits" in output else output.last_hidden_state
+    return recorder.operations[: result.origin + 1]  # auxiliary losses come later
 
 
 def _weightless_model(config: Any) -> Any:
@@ -75,36 +75,31 @@ def _weightless_model(config: Any) -> Any:
     config.return_dict, config.output_attentions, config.output_hidden_states = True, False, False
     model = build_skeleton(config, attn_implementation=_IMPLEMENTATION, experts_implementation="eager").eval()
     stored = model.state_dict()
-    for prefix, module in model.named_modules():
-        buffers = dict(module.named_buffers(recurse=False))
-        computed = [name for name in buffers if f"{prefix}.{name}" not in stored]
-        for name in computed:
-            setattr(module, name, torch.zeros_like(buffers[name], device="cpu"))
-        if isinstance(module, _ACTIVATIONS) and not module.state_dict():
-            _compare_by_value(module)
-    # The innermost model knows how to fill a module's buffers.
-    owners = {module: part for part in model.modules() if hasattr(part, "_init_weights") for module in part.modules()}
-    for module, owner in owners.items():
-        if any(not buffer.is_meta for buffer in module.buffers(recurse=False)):
-            owner._init_weights(module)
+    assign(model, unstored_buffers(model, stored))
     for name, place in stored.items():
-        owner, _, attribute = name.rpartition(".")
         weight: Any = nn.Parameter(torch.zeros((), dtype=place.dtype).expand(place.shape), requires_grad=False)
         weight.origin = name
-        setattr(model.get_submodule(owner), attribute, weight)
+        assign(model, {name: weight})
+    for module in model.modules():
+        if isinstance(module, _ACTIVATIONS) and not module.state_dict():
+            _compare_by_value(module)
     return model
 
 
 def _compare_by_value(activation: Any) -> None:
     """Several names and formulas stand for one function."""
     curve = activation(torch.linspace(-16, 16, 65, dtype=torch.float64)).float() + 1  # rounding is large beside 0
-    activation.forward = lambda x: _opaque(x, curve)
+    activation.forward = lambda x: _activate(x, curve)
 
 
-@wrap_torch_function(lambda *inputs: inputs[:1])
-def _opaque(*inputs: Any) -> Tensor:
-    """One operation of the trace that depends on all of `inputs`, with the first one's shape."""
-    return torch.zeros_like(inputs[0])
+@wrap_torch_function(lambda x, curve: (x,))  # makes it one operation of the trace
+def _activate(x: Tensor, curve: Tensor) -> Tensor:
+    return torch.zeros_like(x)
+
+
+@wrap_torch_function(lambda query, *others: (query,))
+def _attend(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+    return torch.zeros(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
@@ -115,8 +110,7 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention
         for name, option in sorted(options.items())
         if not isinstance(option, bool | None) and name not in ("sliding_window", "dropout")
     ]
-    mixed = _opaque(query, key, value, attention_mask, causal, settings)
-    return mixed[..., :1].expand(-1, -1, -1, value.shape[-1]).transpose(1, 2).contiguous(), None
+    return _attend(query, key, value, attention_mask, causal, settings), None
 
 
 def _mask(*, mask_function: Callable[..., Tensor], **options: Any) -> Tensor:
@@ -127,15 +121,22 @@ def _mask(*, mask_function: Callable[..., Tensor], **options: Any) -> Tensor:
     return seen.expand(len(queries), length).count_nonzero(-1).view(1, 1, 1, -1)
 
 
+class _Stop(Exception):
+    """The recorder has all that it was asked for."""
+
+
 class _Recorder(TorchFunctionMode):
     """Notes each operation on what comes from a weight. Such a tensor has an `origin`: a name, or its operation."""
 
-    def __init__(self) -> None:
+    def __init__(self, until: Callable[..., Tensor] | None = None) -> None:
         super().__init__()
+        self._until = until
         self.operations: list[list[Any]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func is self._until:
+            raise _Stop
         if func is functional.dropout:
             return args[0]
         inputs = list(_leaves([args, list(kwargs.items())]))
