@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 import packweight as pw
 from packweight.checkpoints.gguf.writing import GGUFWriter
+from packweight.checkpoints.publishing import Output
 from packweight.cli.sampling import Sampling
 from packweight.models.gguf.generation import with_generation_config
 from packweight.models.gguf.stop_tokens import stop_tokens
@@ -174,8 +175,8 @@ def stops_in_llama_cpp(file):
 @pytest.mark.parametrize(("texts", "more", "stops"), STOPS)
 def test_llama_cpp_stops_where_we_do(texts, more, stops, tmp_path):
     keys = {"general.architecture": "llama"} | vocabulary(texts, more)
-    with GGUFWriter(tmp_path / "x.gguf", keys):
-        pass
+    with Output(tmp_path / "x.gguf") as output:
+        GGUFWriter(output, keys, ()).write(())
     assert stops_in_llama_cpp(tmp_path / "x.gguf") == sorted(stop_tokens(keys, 96))
 
 

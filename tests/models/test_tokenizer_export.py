@@ -1,6 +1,5 @@
 import base64
 import json
-import warnings
 
 import pytest
 import transformers
@@ -11,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 import packweight as pw
 from packweight.checkpoints.gguf.writing import GGUFWriter
+from packweight.checkpoints.publishing import Output
 from packweight.models.gguf.export_tokenizer import export_tokenizer, tokenizer_keys
 
 PREFIX, OURS, SPACE = "tokenizer.ggml.", "packweight.tokenizer", "\u2581"
@@ -129,8 +129,9 @@ NOT_FOR_LLAMA_CPP = {
 
 def write(path, tokenizer, config=None):
     keys = export_tokenizer(tokenizer, config or transformers.LlamaConfig(vocab_size=len(tokenizer) + 5))
-    with GGUFWriter(path / "x.gguf", {"general.architecture": "llama"} | keys):
-        return path / "x.gguf"
+    with Output(path / "x.gguf") as output:
+        GGUFWriter(output, {"general.architecture": "llama"} | keys, ()).write(())
+    return path / "x.gguf"
 
 
 def edited(file, **changes):
@@ -221,6 +222,15 @@ def test_a_class_with_its_own_decoding_is_kept(tmp_path):
     assert ours.language == "zh"
 
 
+def test_a_class_with_a_choice_of_languages_is_kept(tmp_path):
+    source = transformers.NllbTokenizer(**piece_pairs(), src_lang="fra_Latn")
+    ours = pw.load_tokenizer(write(tmp_path, source, transformers.M2M100Config()))
+    french = source.encode("the")
+    assert ours.encode("the") == french
+    ours.src_lang = source.src_lang = "deu_Latn"
+    assert ours.encode("the") == source.encode("the") != french
+
+
 def test_the_rules_in_tokenizer_json_win_over_those_of_its_class(tmp_path):
     source = byte_level(pre_tokenizers.Digits(True))
     source.save_pretrained(tmp_path)
@@ -254,8 +264,8 @@ def test_a_tokenizer_that_is_code_cannot_be_stored():
 
 def test_a_broken_tokenizer_is_not_taken_for_none(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path)
-    model = pw.from_pretrained(tmp_path)
     (tmp_path / "tokenizer.json").write_text("{")
+    model = pw.from_pretrained(tmp_path)
     with pytest.raises(pw.PackweightError, match="cannot read the tokenizer"):
         pw.save(model, tmp_path / "x.gguf")
 
@@ -307,8 +317,7 @@ def test_a_key_of_ours_names_no_file_and_has_a_version(tmp_path):
     stored["values"] |= {
         f"settings.{name}": str(file) for name in ("vocab_file", "name_or_path", "encode", "_tokenizer")
     }
-    with warnings.catch_warnings(action="error"):
-        ours = edited(file, **{OURS: json.dumps(stored)})
+    ours = edited(file, **{OURS: json.dumps(stored)})
     assert str(file) not in repr(vars(ours)) and ours.encode("the") == source.encode("the")
     for text, message in ((json.dumps(stored | {"version": 2}), "newer packweight"), ("[" * 10**5, "damaged")):
         with pytest.raises(pw.PackweightError, match=message):

@@ -1,6 +1,7 @@
 """The keys of a GGUF file from a transformers tokenizer: llama.cpp's, and ours for what those cannot state."""
 
 import base64
+import contextlib
 import itertools
 import re
 import warnings
@@ -55,14 +56,14 @@ def tokenizer_keys(config: Any, tokenizer: Any) -> Values:
 
 def export_tokenizer(tokenizer: Any, config: Any) -> Values:
     """Keys that we read back to the same tokenizer. llama.cpp gets a vocabulary only if it would cut text alike."""
-    config = config.get_text_config()
+    rows, config = _most_rows(config.to_dict()), config.get_text_config()
     try:
-        spec = specs.describe(tokenizer)
+        spec = _describe(tokenizer)
         probe = Probe(spec, tokenizer.backend_tokenizer.model)
     except PackweightError as error:
         raise _UnstorableError(str(error)) from error
     size = getattr(config, "vocab_size", None) or len(spec["tokens"])
-    _refuse_surplus(spec, size + getattr(config, "additional_vocab_size", 0))
+    _refuse_surplus(spec, max(size, rows))
     common = _role_keys(spec, config, size) | _template_keys(tokenizer.chat_template)
     try:
         keys = _llama_cpp_keys(spec, probe, size, common)
@@ -79,26 +80,38 @@ def export_tokenizer(tokenizer: Any, config: Any) -> Values:
         keys = common | {PREFIX + "model": "none"}
         stated = stated_spec(metadata := as_read(keys))
     ours = Overrides(small_keys(metadata), _differences(spec, stated, metadata))
-    if spec["class"] and not _is_rebuilt(tokenizer, spec):
-        spec["class"] = ours.values["class"] = None
-        if not _is_rebuilt(tokenizer, spec):
-            raise _UnstorableError(
-                f"a {type(tokenizer).__name__} cuts text with code of its own, which GGUF cannot hold"
-            )
     keys[OUR_KEY] = metadata[OUR_KEY] = ours.to_json()
     read = read_spec(metadata)
-    if lost := [
-        name for name in spec | ours.values if name not in ("cuts", "checksum") and read.get(name) != spec.get(name)
-    ]:
+    if lost := [name for name in spec | stated if read.get(name) != spec.get(name)]:
         raise _UnstorableError(f"GGUF cannot hold the tokenizer's {lost[0]}")
     return keys
+
+
+def _describe(tokenizer: Any) -> Values:
+    """A class with methods of its own is kept if it can be built again, and left out if the methods change nothing."""
+    spec = specs.describe(tokenizer)
+    if not spec["class"]:
+        return spec
+    for candidate in (spec, spec | {"class": None}):
+        with contextlib.suppress(Exception):  # a constructor may raise anything
+            built = specs.build(candidate)
+            is_same = all(value == candidate.get(name) for name, value in specs.describe(built).items())
+            if is_same and built(PROBES).input_ids == tokenizer(PROBES).input_ids:
+                return candidate
+    raise PackweightError(f"a {spec['class']} cuts text with code of its own, which GGUF cannot hold")
+
+
+def _most_rows(settings: Values) -> int:
+    """Of any embedding in the model: the text need not go into that of the part which generates."""
+    own = sum(rows for name in ("vocab_size", "additional_vocab_size") if isinstance(rows := settings.get(name), int))
+    return max([own, *(_most_rows(part) for part in settings.values() if isinstance(part, dict))])
 
 
 def _refuse_surplus(spec: Values, size: int) -> None:
     placeholders = {spec.get(role) for role in _PLACEHOLDER_ROLES}
     beyond = enumerate(spec["tokens"][size:], size)
     if surplus := [
-        text for number, text in beyond if text and number not in placeholders and text not in _PLACEHOLDERS
+        text for number, text in beyond if number not in placeholders and text not in (None, *_PLACEHOLDERS)
     ]:
         raise PackweightError(
             f"the tokenizer has {len(spec['tokens'])} tokens, but the model's embedding has {size} rows, and none for "
@@ -210,12 +223,3 @@ def _edit(old: list[Any], new: list[Any]) -> Values:
             runs.append((index, []))
         runs[-1][1].append(new[index])
     return {"length": len(new), "runs": runs}
-
-
-def _is_rebuilt(tokenizer: Any, spec: Values) -> bool:
-    """Whether a tokenizer with methods of its own is the same once it is built from its spec."""
-    try:
-        built = specs.build(spec)
-        return len(built) == len(tokenizer) and built(PROBES).input_ids == tokenizer(PROBES).input_ids
-    except Exception:  # a constructor may raise anything
-        return False

@@ -9,6 +9,7 @@ import base64
 import json
 import math
 from collections.abc import Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ _DEFAULTS = {
     "truncation_side": "right",
 }
 _BOOKKEEPING = ("init_kwargs", "init_inputs", "name_or_path", "files_loaded", "deprecation_warnings", "verbose")
-_FILE_METHODS = ("__init__", "save_vocabulary", "convert_to_native_format")
+_FILE_METHODS = ("__init__", "save_vocabulary")
 _EMPTY = '{"model": {"type": "BPE", "vocab": {}, "merges": []}}'
 _UNLIMITED = 10**20  # transformers' way to say that there is no model_max_length
 _MOST_GROWTH = 1 << 14  # of a text on its way through all stages
@@ -61,12 +62,12 @@ def describe(tokenizer: Any) -> Values:
     spec = describe_stages(sections) | _describe_vocabulary(sections["model"], sections["added_tokens"])
     spec |= {role: backend.token_to_id(text) for role, text in tokenizer.special_tokens_map.items()}
     spec["extra_special_tokens"] = [backend.token_to_id(str(token)) for token in tokenizer.extra_special_tokens] or None
-    spec["class"] = type(tokenizer).__name__ if _has_own_methods(type(tokenizer)) else None
+    spec["class"] = type(tokenizer).__name__ if _own_members(type(tokenizer)) else None
     plain = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(_EMPTY), **_DEFAULTS)
     for name in _setting_names(tokenizer if spec["class"] else plain):
         value: Any = getattr(tokenizer, name, None)
         is_usual = value == getattr(plain, name, None) or (name == "model_max_length" and value > _UNLIMITED)
-        if not is_usual and isinstance(value, bool | int | float | str | list | dict):
+        if not is_usual and _is_json(value):
             spec[SETTING + name] = value
     return spec
 
@@ -100,22 +101,31 @@ def _describe_vocabulary(model: Values, added: list[Values]) -> Values:
     return lists | {"model": model, "scores": scores, "merges": [join_merge(*merge) for merge in merges]}
 
 
-def _has_own_methods(kind: type) -> bool:
-    """Most classes only put a pipeline together. Some also change how it is called, as Whisper's does for decoding."""
-    names = {name for parent in kind.__mro__[: kind.__mro__.index(PreTrainedTokenizerFast)] for name in vars(parent)}
-    return any(
-        callable(vars(parent).get(n)) for parent in PreTrainedTokenizerFast.__mro__ for n in names - {*_FILE_METHODS}
-    )
+def _own_members(kind: type) -> Values:
+    """Most classes only put a pipeline together. Some do more, as Whisper's does with timestamps."""
+    parents = kind.__mro__[: kind.__mro__.index(PreTrainedTokenizerFast)]
+    members = {name: member for parent in parents for name, member in vars(parent).items() if name not in _FILE_METHODS}
+    return {
+        name: member
+        for name, member in members.items()
+        if getattr(member, "fset", None)
+        or (isinstance(member, FunctionType) and hasattr(PreTrainedTokenizerFast, name))
+    }
 
 
 def _setting_names(tokenizer: Any) -> list[str]:
     """The attributes that a spec may set. None of them names a file or a special token."""
-    public = (name.removeprefix("_") if name == "_src_lang" else name for name in vars(tokenizer))
-    return [
-        name
-        for name in public
-        if name.islower() and name[0] != "_" and not name.endswith("_file") and name not in _BOOKKEEPING
-    ]
+    settable = [name for name, member in _own_members(type(tokenizer)).items() if getattr(member, "fset", None)]
+    names = (name for name in [*vars(tokenizer), *settable] if name.islower() and name not in _BOOKKEEPING)
+    return [name for name in names if name[0] != "_" and not name.endswith(("_file", "_token"))]
+
+
+def _is_json(value: Any) -> bool:
+    """Other attributes are tables and patterns that the constructor derives."""
+    try:
+        return json.loads(json.dumps(value)) == value
+    except (TypeError, ValueError):
+        return False
 
 
 def steps(stage: Values | None) -> Iterator[Values]:
@@ -154,7 +164,7 @@ def build(spec: Values) -> PreTrainedTokenizerFast:
         tokenizer.extra_special_tokens = [tokens[number] for number in dict.fromkeys(extra)]
     for name in _setting_names(tokenizer):
         if (value := spec.get(SETTING + name)) is not None:
-            setattr(tokenizer, name, value)
+            object.__setattr__(tokenizer, name, value)  # its own would take some names for special tokens
             tokenizer.init_kwargs[name] = value  # so that save_pretrained keeps it
     if backend.post_processor is not None:
         tokenizer.backend_tokenizer.post_processor = backend.post_processor
