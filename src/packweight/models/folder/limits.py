@@ -3,13 +3,15 @@
 import ast
 import functools
 import inspect
+import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
 from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, SCHEMES
+from packweight.models.placer import find_places, tied_names
 
 
 def kept_dense(model: Any, format: str) -> set[str]:
@@ -17,46 +19,60 @@ def kept_dense(model: Any, format: str) -> set[str]:
     if format not in SCHEME_OF_FORMAT or not SCHEMES[SCHEME_OF_FORMAT[format]].runs_in_transformers:
         return set()
     layers = unreplaced_layers(model)
-    # Falcon has no plain linear layer at all. It can still be packed in memory, and saving then says what it costs.
-    if all(name in layers or name == "lm_head" for name in linear_layers(model)):
-        layers = set()
+    # Falcon's blocks have no plain linear layer. It can still be packed in memory, and saving says what that costs.
+    in_blocks = {name for name in _linear_layers(model) if re.search(r"\.\d+\.", name)}
+    layers -= in_blocks if in_blocks <= layers else set()
     names = (name for name, _ in model.named_parameters(remove_duplicate=False))
     return {name for name in names if name.rpartition(".")[0].removesuffix(".base_layer") in layers}
 
 
-def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    modules = model.named_modules(remove_duplicate=False)
-    return {name: each for name, each in modules if isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D"}
-
-
 def unreplaced_layers(model: Any) -> set[str]:
     """The linear layers that transformers does not replace with bitsandbytes', or cannot run once it has."""
-    layers, listed = linear_layers(model), list(getattr(model, "_keep_in_fp32_modules", None) or ())
+    layers, listed = _linear_layers(model), list(getattr(model, "_keep_in_fp32_modules", None) or ())
     if not hasattr(model, "all_tied_weights_keys"):
         return {name for name in layers if any(f".{module}." in f".{name}." for module in listed)}
     from transformers.quantizers.quantizers_utils import should_convert_module
 
+    found = {
+        name
+        for name, layer in layers.items()
+        if (isinstance(layer, nn.Linear) and type(layer) is not nn.Linear)
+        or not should_convert_module(name, listed)
+        or "weight" in name  # transformers finds a layer's scales by the first "weight" in their names
+    }
+    found |= {name for name in _read_directly(model, layers) if name in layers}
+    for group in tied_names(model, find_places(model)):
+        tied = {name.removesuffix(".weight") for name in group}
+        if tied & found or tied - layers.keys():
+            found |= tied & layers.keys()
+    return found
+
+
+def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: each for name, each in modules if isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D"}
+
+
+def _read_directly(model: Any, layers: Iterable[str]) -> Iterator[str]:
+    """The modules whose `weight` the model's code uses, which under bitsandbytes is a column of bytes.
+
+    No model declares these, and casting an input to such a weight's dtype gives wrong results without an error.
+    """
     # Bloom can cut its weights as they were cut in training.
     off = ("self.training",) if getattr(model.config, "slow_but_exact", False) else ("self.training", "slow_but_exact")
-    read = {
-        f"{path}.{child}".removeprefix(".")
-        for path, module in model.named_modules(remove_duplicate=False)
-        for cls in type(module).__mro__
-        if cls.__module__.startswith("transformers.models.")
-        for child in _children_read_directly(cls, off)
-    }
-    subclassed = {
-        name for name, layer in layers.items() if isinstance(layer, nn.Linear) and type(layer) is not nn.Linear
-    }
-    return subclassed | read | {name for name in layers if not should_convert_module(name, listed)}
+    for path, module in model.named_modules(remove_duplicate=False):
+        classes = [cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers.models.")]
+        for owner in (owner for cls in classes for owner in _owners_of_weights(cls, off)):
+            variable, _, child = owner.partition(".")
+            if variable == "self":
+                yield f"{path}.{child}".removeprefix(".")
+            elif "." in child:  # as in a loop over blocks
+                yield from (name for name in layers if name.startswith(path) and name.endswith(f".{child}"))
 
 
 @functools.cache
-def _children_read_directly(cls: type, off: tuple[str, ...]) -> set[str]:
-    """Each X of a `self.X.weight` in the class's code, which under bitsandbytes is a column of bytes.
-
-    No model declares these. Casting an input to that weight's dtype even gives wrong results without an error.
-    """
+def _owners_of_weights(cls: type, off: tuple[str, ...]) -> set[str]:
+    """Each X of an `X.weight` in the methods of a class."""
     found: set[str] = set()
     for name, method in vars(cls).items():
         if inspect.isfunction(method) and "init" not in name and "resize" not in name:
@@ -64,7 +80,7 @@ def _children_read_directly(cls: type, off: tuple[str, ...]) -> set[str]:
                 tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
             except (OSError, SyntaxError):  # installed without its source
                 continue
-            found |= {path.removeprefix("self.") for path in _weights_read(tree, off) if path.startswith("self.")}
+            found.update(_weights_read(tree, off))
     return found
 
 

@@ -1,0 +1,63 @@
+"""Every causal, masked, sequence-to-sequence and vision-language type of transformers, in both directions."""
+
+import random
+import warnings
+
+import pytest
+import torch
+from model_types import MODEL_TYPES, UnbuildableError, tiny_model_of
+from support import relative_error
+
+import packweight as pw
+from packweight.models.experts import is_experts
+
+SAMPLE = random.Random(0).sample(MODEL_TYPES, 10)
+CASES = [pytest.param(*case, marks=() if case in SAMPLE else pytest.mark.peers) for case in MODEL_TYPES]
+
+pytestmark = pytest.mark.usefixtures("exact")
+
+
+def assert_same_outputs(got, expected, tolerance):
+    for method in expected:
+        assert relative_error(got[method], expected[method]) < tolerance, method
+
+
+def load_with_bitsandbytes(model_class, folder):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    stock, report = model_class.from_pretrained(folder, device_map="cpu", output_loading_info=True)
+    assert not any(report.values())
+    # In eval mode, on some CPUs, bitsandbytes repacks its weights and computes in bfloat16.
+    for module in stock.modules():
+        if isinstance(module, bitsandbytes.nn.Linear4bit):
+            module.train()
+    return stock
+
+
+@pytest.mark.parametrize(("task", "model_type"), CASES)
+def test_folders_pass_from_and_to_transformers(task, model_type, tmp_path):
+    try:
+        source, run = tiny_model_of(task, model_type)
+    except UnbuildableError as error:
+        pytest.skip(f"no tiny {model_type}: {error!s:.200}")
+    source.save_pretrained(tmp_path / "dense")
+    stock = type(source).from_pretrained(tmp_path / "dense")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*does not use")
+        ours = pw.from_pretrained(tmp_path / "dense")
+    assert type(ours) is type(stock)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(*(dict(model.named_buffers()) for model in (ours, stock)), rtol=0, atol=0)
+    assert_same_outputs(run(ours), run(stock), 1e-5)
+
+    # transformers has no 4-bit form of a stack of experts.
+    experts = [name for name, module in ours.named_modules() if is_experts(module)]
+    pw.save(pw.quantize_model(ours, "nf4", skip=experts), tmp_path / "nf4")
+    expected = run(ours)
+    assert_same_outputs(run(pw.from_pretrained(tmp_path / "nf4")), expected, 1e-5)
+    with torch.compiler.set_stance("force_eager"):  # bitsandbytes would compile its kernels for each shape
+        assert_same_outputs(run(load_with_bitsandbytes(type(stock), tmp_path / "nf4")), expected, 1e-4)
+    if experts:
+        pw.save(pw.quantize_model(stock, "nf4"), tmp_path / "experts")
+        assert_same_outputs(run(pw.from_pretrained(tmp_path / "experts")), run(stock), 1e-5)
+        with pytest.raises((RuntimeError, ValueError)):
+            run(type(stock).from_pretrained(tmp_path / "experts", device_map="cpu"))
