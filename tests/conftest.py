@@ -20,6 +20,12 @@ def exact():
 
 
 @pytest.fixture
+def uncompiled_bitsandbytes():
+    with torch.compiler.set_stance("force_eager"):  # it would compile its kernels for each shape
+        yield
+
+
+@pytest.fixture
 def no_gradients():
     with torch.no_grad():
         yield

@@ -10,7 +10,7 @@ _TINY_AUDIO = {"num_filters": 2, "depths": [1] * 7}
 _ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
 
 CHANGES = {
-    "apertus1p5": {"audio_token_offset": 131272 + 256},
+    "apertus1p5": {"image_token_offset": 0, "audio_token_offset": 256, "audio_config.codebook_size": 0},
     "blip-2": {"image_token_index": 255},
     "chameleon": {"vocabulary_map": _IMAGE_TOKENS},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [6, 6, 4]}}},
@@ -18,7 +18,6 @@ CHANGES = {
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
     "diffusion_gemma_text": _GEMMA4 | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
     "dory": {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "mlp"] * 3, "n_recurrent_layers": 2},
-    "dots3_note_text": {"per_layer_config": {}},
     "emu3": {"vocabulary_map": _IMAGE_TOKENS},
     "ernie4_5_vl_moe_text": {"rope_parameters.mrope_section": [6, 6, 4], "moe_intermediate_size": [64, 32]},
     "esm": {"pad_token_id": 1, "mask_token_id": 4},

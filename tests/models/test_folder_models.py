@@ -32,12 +32,6 @@ CONFIGS = {
 }
 
 
-@pytest.fixture
-def uncompiled():
-    with torch.compiler.set_stance("force_eager"):  # bitsandbytes would compile its kernels for each shape
-        yield
-
-
 def tiny(kind, **changes):
     config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | changes)
     loader = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
@@ -155,7 +149,7 @@ def test_layers_that_an_ecosystem_cannot_hold_are_saved_dense_with_a_warning(tmp
     assert relative_error(logits(pw.from_pretrained(tmp_path)), logits(model)) < 5e-3
 
 
-@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.usefixtures("uncompiled_bitsandbytes")
 @pytest.mark.parametrize("width", [96, 43])
 @pytest.mark.parametrize("layout", ["single", "fused", "parameters"])
 def test_every_layout_of_bitsandbytes_experts_loads_packed(layout, width, tmp_path):
@@ -186,7 +180,7 @@ def test_every_layout_of_bitsandbytes_experts_loads_packed(layout, width, tmp_pa
         torch.testing.assert_close(stored_tensors(tmp_path / "again"), state, rtol=0, atol=0)
 
 
-@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.usefixtures("uncompiled_bitsandbytes")
 @pytest.mark.parametrize(("kind", "skip"), [("llama", []), ("phi3", ["o_proj"]), ("gpt2", [])])
 def test_stock_transformers_gives_our_nf4_logits(kind, skip, tmp_path):
     bitsandbytes = pytest.importorskip("bitsandbytes")

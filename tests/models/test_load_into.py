@@ -130,6 +130,18 @@ def test_conv1d_of_transformers_in_either_orientation(tmp_path, stored_turned):
     assert relative_error(model(ids).logits, dense(ids).logits) < 1e-5
 
 
+@pytest.mark.parametrize("width", [64, 96])
+def test_square_conv1d_weights_of_a_folder_keep_their_orientation(tmp_path, width):
+    from transformers.pytorch_utils import Conv1D
+
+    def build():
+        return nn.Sequential(Conv1D(64, 64), Conv1D(64, 64), Conv1D(width, 64))
+
+    module, x = pw.quantize_model(build(), "nf4", skip="0"), torch.randn(3, 64)
+    pw.save(module, tmp_path)
+    assert relative_error(pw.load_into(build(), tmp_path)(x), module(x)) < 1e-5
+
+
 @pytest.mark.parametrize("with_accelerate", [False, True])
 def test_an_empty_transformers_model_gets_its_ties_and_rotary_buffers(with_accelerate):
     from transformers import LlamaConfig, LlamaForCausalLM

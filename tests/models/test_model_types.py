@@ -5,32 +5,23 @@ import warnings
 
 import pytest
 import torch
-from model_types import MODEL_TYPES, UnbuildableError, tiny_model_of
+from model_types import MODEL_TYPES, UnbuildableError, load_with_bitsandbytes, tiny_model_of
 from support import relative_error
 
 import packweight as pw
 from packweight.models.experts import is_experts
 
-SAMPLE = random.Random(0).sample(MODEL_TYPES, 10)
+# Each of these needs something that most do not: a parent's buffers, conversions, weights that are read directly.
+SPECIAL = ("falcon_h1", "hrm_text", "t5", "mamba", "llama4_text", "rwkv", "llava", "neomme")
+SAMPLE = random.Random(0).sample(MODEL_TYPES, 8) + [case for case in MODEL_TYPES if case[1] in SPECIAL]
 CASES = [pytest.param(*case, marks=() if case in SAMPLE else pytest.mark.peers) for case in MODEL_TYPES]
 
-pytestmark = pytest.mark.usefixtures("exact")
+pytestmark = pytest.mark.usefixtures("exact", "uncompiled_bitsandbytes")
 
 
 def assert_same_outputs(got, expected, tolerance):
     for method in expected:
         assert relative_error(got[method], expected[method]) < tolerance, method
-
-
-def load_with_bitsandbytes(model_class, folder):
-    bitsandbytes = pytest.importorskip("bitsandbytes")
-    stock, report = model_class.from_pretrained(folder, device_map="cpu", output_loading_info=True)
-    assert not any(report.values())
-    # In eval mode, on some CPUs, bitsandbytes repacks its weights and computes in bfloat16.
-    for module in stock.modules():
-        if isinstance(module, bitsandbytes.nn.Linear4bit):
-            module.train()
-    return stock
 
 
 @pytest.mark.parametrize(("task", "model_type"), CASES)
@@ -54,8 +45,7 @@ def test_folders_pass_from_and_to_transformers(task, model_type, tmp_path):
     pw.save(pw.quantize_model(ours, "nf4", skip=experts), tmp_path / "nf4")
     expected = run(ours)
     assert_same_outputs(run(pw.from_pretrained(tmp_path / "nf4")), expected, 1e-5)
-    with torch.compiler.set_stance("force_eager"):  # bitsandbytes would compile its kernels for each shape
-        assert_same_outputs(run(load_with_bitsandbytes(type(stock), tmp_path / "nf4")), expected, 1e-4)
+    assert_same_outputs(run(load_with_bitsandbytes(type(stock), tmp_path / "nf4")), expected, 1e-4)
     if experts:
         pw.save(pw.quantize_model(stock, "nf4"), tmp_path / "experts")
         assert_same_outputs(run(pw.from_pretrained(tmp_path / "experts")), run(stock), 1e-5)

@@ -45,6 +45,11 @@ def model_class(config: PretrainedConfig) -> type[PreTrainedModel]:
     for table in (*(f"MODEL_FOR_{task}_MAPPING" for task in tasks), "MODEL_MAPPING"):
         if type(config) in getattr(transformers, table):
             return getattr(transformers, table)[type(config)]
+    # The language models of some multimodal ones are in no table.
+    family = type(config).__name__.removesuffix("TextConfig")
+    for name in (f"{family}ForCausalLM", f"{family}TextModel"):
+        if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
+            return getattr(transformers, name)
     raise PackweightError(f"transformers has no model for a {config.model_type} config; use `pw.load_into`")
 
 

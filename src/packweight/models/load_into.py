@@ -59,7 +59,7 @@ def load_into(
     state = {name.removeprefix(prefix): read(name) for name in names if name.startswith(prefix)}
     stored_names = {_storage(tensor): prefix + name for name, tensor in state.items()}
 
-    found = _best_match(module, places, state, where)
+    found = _best_match(module, places, state, where, isinstance(checkpoint, FolderCheckpoint))
     values: dict[int, Tensor] = {}
     for name, tensor in found.tensors.items():
         if id(tensor) not in values:
@@ -88,16 +88,18 @@ def _storage(tensor: Tensor) -> int:
     return (flatten(tensor.parts)[0][0] if isinstance(tensor, PackedTensor) else tensor).untyped_storage().data_ptr()
 
 
-def _best_match(module: nn.Module, places: dict[str, Place], state: dict[str, Tensor], where: str) -> Match:
+def _best_match(
+    module: nn.Module, places: dict[str, Place], state: dict[str, Tensor], where: str, is_folder: bool
+) -> Match:
     state = {
         name: tensor.dequantize() if isinstance(tensor, PackedTensor) and tensor.dim() < 2 else tensor
         for name, tensor in state.items()
     }
-    best = match(module, places, state)
+    best = match(module, places, state, is_folder)
     notes: list[str] = []
     if best.missing:
         for renamed in renamed_for_diffusers(module, state, notes):
-            best = min(best, match(module, places, renamed), key=Match.problem_count)
+            best = min(best, match(module, places, renamed, is_folder), key=Match.problem_count)
             if not best.problem_count():
                 break
     if best.problem_count():

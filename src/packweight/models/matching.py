@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from packweight.architectures.projections import pieces_of
+from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
 from packweight.models.parameters import same_values
 from packweight.models.placer import Place, misfit, reshaped, tied_names
 from packweight.tensor import PackedTensor, quantize
@@ -32,11 +33,11 @@ class Match:
         ]
 
 
-def match(module: nn.Module, places: dict[str, Place], stored: dict[str, Tensor]) -> Match:
+def match(module: nn.Module, places: dict[str, Place], stored: dict[str, Tensor], is_folder: bool) -> Match:
     state = dict(stored)
     _split_fused(state, places)
     _fuse_pieces(state, places)
-    _orient(state, places)
+    _orient(state, places, is_folder)
     tensors = {name: reshaped(state[name].detach(), place) for name, place in places.items() if name in state}
     unfit = [problem for name, tensor in tensors.items() if (problem := misfit(name, tensor, places[name]))]
     unfit += [f"{name} is on the meta device" for name, tensor in tensors.items() if tensor.is_meta]
@@ -80,13 +81,19 @@ def _join(pieces: list[Tensor]) -> Tensor:
     )
 
 
-def _orient(state: dict[str, Tensor], places: dict[str, Place]) -> None:
-    """transformers' Conv1D holds [in, out], and some writers store [out, in]. Square weights go with the others."""
+def _orient(state: dict[str, Tensor], places: dict[str, Place], is_folder: bool) -> None:
+    """transformers' Conv1D holds [in, out], and some writers store [out, in]. Square weights go with their like.
+
+    A folder stores its packed weights as [out, in], and its dense ones as the module holds them.
+    """
     names = [
         name
         for name, place in places.items()
         if type(place.owner).__name__ == "Conv1D" and name in state and state[name].dim() == place.tensor.dim() == 2
     ]
-    fit_turned = [name for name in names if state[name].shape[::-1] == places[name].tensor.shape]
-    if any(state[name].shape != places[name].tensor.shape for name in fit_turned):
-        state.update({name: state[name].t() for name in fit_turned})
+    packed = [name for name in names if getattr(state[name], "format", None) in SCHEME_OF_FORMAT]
+    for group, is_usual in ((packed, is_folder), ([name for name in names if name not in packed], False)):
+        fit_turned = [name for name in group if state[name].shape[::-1] == places[name].tensor.shape]
+        oblong = any(state[name].shape != places[name].tensor.shape for name in fit_turned)
+        if oblong or (is_usual and fit_turned == group):
+            state.update({name: state[name].t() for name in fit_turned})

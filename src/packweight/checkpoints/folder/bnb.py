@@ -111,6 +111,9 @@ class Bitsandbytes(Scheme):
         }
         return tensors
 
+    def write_extended(self, name: str, weight: "PackedTensor") -> dict[str, "Tensor"]:
+        return self.write(name, weight)
+
     @staticmethod
     def write_dense(tensor: "Tensor", dtype: "torch.dtype") -> "Tensor":
         """transformers computes in the stored dtypes, whatever the config says."""

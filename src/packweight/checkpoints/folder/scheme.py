@@ -11,7 +11,3 @@ SCHEMES: dict[str, type[Scheme]] = {
     scheme.name: scheme for scheme in (Bitsandbytes, ChatGlm, HiggsScheme, Exl2Scheme, ScaledFloat8)
 }
 SCHEME_OF_FORMAT = {format: name for name, scheme in SCHEMES.items() for format in scheme.formats}
-
-
-def scheme_class(name: str) -> type[Scheme]:
-    return SCHEMES[name]

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from packweight.checkpoints.folder.base import Scheme
 from packweight.checkpoints.folder.companions import holds_model_config
 from packweight.checkpoints.folder.files import read_json
 from packweight.checkpoints.folder.output import FolderOutput
-from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, Scheme, scheme_class
+from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, SCHEMES
 from packweight.checkpoints.folder.shard_writer import ShardWriter, header_bytes, header_room
 from packweight.checkpoints.folder.shards import INDEX_SUFFIX
 from packweight.checkpoints.writer import require_values, saving_tensor
@@ -41,16 +42,15 @@ class FolderWriter:
             config = read_json(output.target / "config.json")
             output.edited |= {"config.json"} if holds_model_config(output.target) else set()
         self.config = {key: value for key, value in config.items() if key not in _QUANTIZATION_KEYS}
-        # What the caller knows ahead of the tensors, as module names: those with a bias, dense linear layers that
-        # are not stored because they are tied, and tables that no loader would take for linear layers.
-        self.biased: set[str] = set()
-        self.tied: list[str] = []
-        self.embeddings: set[str] = set()
+        self.biased: set[str] = set()  # the layers with a bias, which the caller knows ahead of the tensors
+        # A caller with a model may list, by the names that its runtime gives them, the layers that stay dense.
+        self.dense_layers: list[str] | None = None
+        self.bars_runtime = False  # the runtime would pass over some tensors, so it must refuse the folder
         self._obstacles: dict[str, str] = {}
         self._scheme: Scheme | None = None
         self._shards: list[ShardWriter] = []
         self._biases: dict[str, Tensor] = {}
-        self._packed: set[str] = set()
+        self.packed: set[str] = set()
         self._dense: list[str] = []
         self._keys: set[str] = set()
 
@@ -83,7 +83,7 @@ class FolderWriter:
             self._obstacles[layer] = obstacle
             self._add(name, tensor.dequantize(), None)
         else:
-            self._packed.add(layer)
+            self.packed.add(layer)
             self._store((scheme.write_extended if obstacle else scheme.write)(name, weight))
 
     def _scheme_for(self, weight: PackedTensor) -> Scheme:
@@ -91,7 +91,7 @@ class FolderWriter:
             format = part.layout.format
             if format not in SCHEME_OF_FORMAT:
                 raise PackweightError(f"{format} is a GGUF type; save a model with only such types to a .gguf file")
-            wanted = scheme_class(SCHEME_OF_FORMAT[format])
+            wanted = SCHEMES[SCHEME_OF_FORMAT[format]]
             self._scheme = self._scheme or wanted(self.config)
             if not isinstance(self._scheme, wanted):
                 raise PackweightError(
@@ -116,7 +116,7 @@ class FolderWriter:
     def finish(self) -> None:
         scheme = self._scheme
         for name, bias in self._biases.items():
-            of_packed_layer = name.removesuffix(".bias") in self._packed
+            of_packed_layer = name.removesuffix(".bias") in self.packed
             self._store({name: scheme.write_bias(bias) if scheme and of_packed_layer else bias})
         if not self._shards:
             raise PackweightError(f"there are no tensors to save in {self.path}")
@@ -131,8 +131,10 @@ class FolderWriter:
         if count > 1:
             index = {"metadata": {"total_size": sum(shard.size for shard in self._shards)}, "weight_map": files}
             self.write_json(f"{stem}.safetensors{INDEX_SUFFIX}", index)
-        dense_layers = [layer for layer in self._dense + self.tied if layer not in self.embeddings | self._packed]
-        entries = scheme.config_entries(list(dict.fromkeys(dense_layers))) if scheme and self._packed else {}
+        dense_layers = self._dense if self.dense_layers is None else self.dense_layers
+        entries = scheme.config_entries(dense_layers) if scheme and self.packed else {}
+        if self.bars_runtime:  # transformers refuses a config with no method, and only warns of an unknown one
+            entries["quantization_config"] = {"note": "Only packweight reads this folder"}
         self.write_json("config.json", self.config | entries)
         if scheme and self._obstacles:
             self._warn_of_obstacles(scheme)

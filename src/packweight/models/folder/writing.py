@@ -2,11 +2,14 @@
 
 import copy
 import json
+import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import GenerationConfig, PretrainedConfig
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from packweight.checkpoints.folder.base import Scheme
 from packweight.checkpoints.folder.chatglm import ChatGlm
@@ -17,6 +20,7 @@ from packweight.errors import PackweightError
 from packweight.models.chatglm import weights as chatglm
 from packweight.models.chatglm.config import from_glm
 from packweight.models.configs import model_class
+from packweight.models.folder.limits import unreplaced_layers
 from packweight.models.folder.names import Pieces, Skeleton
 from packweight.tensor import PackedTensor
 
@@ -48,8 +52,10 @@ class ModelWriter:
         settings = self._chatglm or json.loads(config.to_json_string())
         self._writer = writer = FolderWriter(output, pieces, settings, extended)
         writer.biased = {layer(name) for name in names if name.endswith(".bias")}
-        writer.tied = [layer(name) for name in self._skeleton.tied if name.endswith(".weight")]
-        writer.embeddings = {layer(name) for name in names if isinstance(self._skeleton.module(name), nn.Embedding)}
+        self._unreplaced = unreplaced_layers(self._skeleton.model) if self._scheme.runs_in_transformers else set()
+        # Each layer's weight as the runtime's model names it, with the one that is stored for it.
+        self._matrices = {copy: source for copy, source in self._skeleton.tied.items() if copy.endswith(".weight")}
+        self._packed_stacks: list[str] = []
 
     def add(self, name: str, tensor: Tensor) -> None:
         dtype, tensor = tensor.dtype, plain_floats(tensor.detach())
@@ -61,6 +67,12 @@ class ModelWriter:
         obstacle = self._obstacle(name, tensor) if isinstance(tensor, PackedTensor) else None
         for piece, value in self._pieces(name, tensor):
             self._writer.add(self._stored_name(piece), value, obstacle)
+            if value.dim() == 2 and piece.endswith(".weight"):
+                self._matrices[piece] = piece
+        if self._scheme.runs_in_transformers and isinstance(tensor, PackedTensor) and self._skeleton.is_stack(name):
+            self._packed_stacks.append(name)
+            # Under names that it knows, transformers fails by itself. Under others, it would run on random experts.
+            self._writer.bars_runtime |= piece != name and self._known_split(name) is None
 
     def _stored_name(self, name: str) -> str:
         stored = self._stored.get(name, name)
@@ -76,13 +88,13 @@ class ModelWriter:
                 f"cannot save tensor {name!r} in {self._writer.path}: it is packed along its outputs, not its inputs; "
                 "quantize the model with `pw.quantize_model`"
             )
+        if name.removesuffix(".weight") in self._unreplaced:
+            return "transformers cannot run it in 4 bits"
         classes = {cls.__name__ for cls in type(skeleton.module(name)).__mro__}
         allowed = self._scheme.packed_layers
-        return (
-            "it is not an nn.Linear"
-            if allowed and not skeleton.is_stack(name) and classes.isdisjoint(allowed)
-            else None
-        )
+        if allowed and classes.isdisjoint(allowed) and not skeleton.is_stack(name):
+            return "it is not an nn.Linear"
+        return None
 
     def _pieces(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         split = self._split(name, tensor)
@@ -104,7 +116,7 @@ class ModelWriter:
         ways = skeleton.ways_to_split(name)
         if not skeleton.is_stack(name):
             return ways[0] if ways and name.split(".")[-2] in scheme.split_layers else None
-        known = next((way for way in ways if skeleton.rules.stacks(name, way.names)), None)
+        known = self._known_split(name)
         if not isinstance(tensor, PackedTensor):
             return ways[0] if scheme.runs_in_transformers and skeleton.becomes_linear_layers(name) else known
         if tensor.transposed != ways[0].transposed:  # packed along the parameter's own last dimension
@@ -115,6 +127,24 @@ class ModelWriter:
         if tensor.parts[0].layout.columns != tensor.shape[-1]:
             return None
         return known or (ways[0] if "+" in tensor.format else None)
+
+    def _known_split(self, name: str) -> Pieces | None:
+        """The single experts of which transformers itself makes this stack."""
+        ways = self._skeleton.ways_to_split(name)
+        return next((way for way in ways if self._skeleton.rules.stacks(name, way.names)), None)
+
+    def _dense_layers(self) -> list[str]:
+        """As patterns for transformers, which would take a plain name for the start or the end of a longer one too."""
+        packed, dense = [], []
+        for name, source in self._matrices.items():
+            if self._stored_layer(source) in self._writer.packed:
+                packed.append(name.removesuffix(".weight"))
+            elif not isinstance(self._skeleton.module(name), nn.Embedding):
+                dense.append(name.removesuffix(".weight"))
+        return [
+            layer if all(should_convert_module(other, [layer]) for other in packed) else f"^{re.escape(layer)}$"
+            for layer in dense
+        ]
 
     def _add_chatglm(self, name: str, tensor: Tensor, config: dict[str, Any]) -> None:
         stored, third = chatglm.stored_name(name)
@@ -135,6 +165,13 @@ class ModelWriter:
     def finish(self) -> None:
         for stored in self._attention:
             raise PackweightError(f"cannot save tensor {stored!r}: one of q_proj, k_proj and v_proj was not given")
+        self._writer.dense_layers = self._dense_layers()
+        if self._packed_stacks:
+            warnings.warn(
+                f"transformers has no 4-bit form of experts such as {self._packed_stacks[0]}, so it cannot run "
+                f'{self._writer.path}. packweight can; for transformers, quantize with skip="experts"',
+                stacklevel=2,
+            )
         if self._chatglm:
             self._writer.add(chatglm.FREQUENCIES, chatglm.frequencies(self._chatglm))
         if self._generation_config is not None:
