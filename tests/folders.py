@@ -10,8 +10,10 @@ def stored_tensors(folder):
 
 
 def file_bytes(path):
-    """Of one file, or of each in a folder."""
-    return {file.name: file.read_bytes() for file in path.iterdir()} if path.is_dir() else path.read_bytes()
+    """Of one file, or of each under a folder."""
+    if not path.is_dir():
+        return path.read_bytes()
+    return {file.relative_to(path).as_posix(): file.read_bytes() for file in path.rglob("*") if file.is_file()}
 
 
 def edit_json(file, **changes):

@@ -130,3 +130,17 @@ def test_a_damaged_importance_matrix_is_refused(content, tmp_path):
     (tmp_path / "x.dat").write_bytes(content)
     with pytest.raises(pw.PackweightError, match="not an importance matrix"):
         read_importance(tmp_path / "x.dat")
+
+
+def test_a_file_past_the_readers_limits_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("packweight.checkpoints.gguf.writing.MAX_TENSORS", 2)
+    with pytest.raises(pw.PackweightError, match="3 tensors, and the limit is 2"):
+        pw.save(dict.fromkeys("abc", torch.ones(1)), tmp_path / "x.gguf")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_name_that_libggml_refuses_gets_a_warning(tmp_path):
+    pw.save({"n" * 63: torch.ones(1)}, tmp_path / "x.gguf")
+    with pytest.warns(UserWarning, match="libggml will not open"):
+        pw.save({"n" * 64: torch.ones(1)}, tmp_path / "x.gguf")

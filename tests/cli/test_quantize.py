@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 import torch
+from folders import file_bytes
 from support import DATA, relative_error
 
 import packweight as pw
@@ -58,3 +61,42 @@ def test_it_prints_a_table_and_needs_force_to_overwrite(run, refusal, tmp_path):
     assert result.status == 0
     assert "q4_0" in result.out
     assert "4.50 bits per weight" in result.out
+
+
+CALIBRATED = ("--format", "q4_0", "--calibration-tokens", 32)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("m.gguf", "m.gguf", "--format", "q8_0"),
+        ("m.gguf", "link.gguf", "--format", "q8_0"),
+        ("folder", "folder", "--format", "nf4"),
+        ("folder/model.safetensors", "folder", "--format", "nf4"),
+        ("folder", "m.gguf", "--format", "q4_0", "--imatrix", "m.gguf"),
+        ("m.gguf", "x.gguf", *CALIBRATED, "--calibration", "self", "--save-imatrix", "m.gguf"),
+        ("folder", "x.gguf", *CALIBRATED, "--calibration", "self", "--save-imatrix", "folder/tokenizer.json"),
+        ("folder", "x.gguf", *CALIBRATED, "--calibration", "text.txt", "--save-imatrix", "text.txt"),
+    ],
+)
+def test_no_output_may_be_an_input(arguments, run, refusal, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run("quantize", shutil.copytree(tiny.path, "folder"), "m.gguf", "--format", "f16")
+    (tmp_path / "link.gguf").symlink_to("m.gguf")
+    (tmp_path / "text.txt").write_text("Some words. " * 99)
+    before = file_bytes(tmp_path)
+    assert "an input" in refusal("quantize", *arguments, "--force")
+    assert file_bytes(tmp_path) == before
+
+
+def test_every_path_may_start_at_home(run, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(shutil.copytree(tiny.path, tmp_path / "source"))
+    (tmp_path / "text.txt").write_text("Some words. " * 99)
+    kept = ("--calibration", "~/text.txt", "--statistics", "~/kept", "--save-imatrix", "~/imatrix.gguf")
+    assert run("quantize", "~/source", "~/a.gguf", *CALIBRATED, *kept).status == 0
+    assert run("quantize", "~/source", "~/b.gguf", "--format", "q4_0", "--imatrix", "~/imatrix.gguf").status == 0
+    assert run("eval", "~/a.gguf", "--reference", "~/source", "--text", "~/text.txt", "--plot", "~/a.svg").status == 0
+    made = {"source", "text.txt", "kept", "imatrix.gguf", "a.gguf", "b.gguf", "a.svg"}
+    assert {path.name for path in tmp_path.iterdir() if path.name[0] != "."} == made
+    assert not (tmp_path / "source/~").exists()

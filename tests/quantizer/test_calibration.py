@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from folders import file_bytes
+from folders import edit_json, file_bytes
 from support import DATA, relative_error
 from tiny_models import packed_formats, tiny_model
 
@@ -214,3 +214,35 @@ def test_a_refusal_leaves_the_model_as_it_was(format, options, message):
     with pytest.raises(pw.PackweightError, match=message):
         pw.quantize_model(model, format, **options)
     assert not packed_formats(model)
+
+
+def test_statistics_are_not_reused_after_the_config_beside_a_file_has_changed(tmp_path):
+    saved(tmp_path)
+
+    def written(name, **options):
+        source = tmp_path / "source/model.safetensors"
+        return file_bytes(quantize_checkpoint(source, tmp_path / name, "q4_0", calibration=TEXT, **options))
+
+    written("old.gguf", statistics=tmp_path / "kept")
+    edit_json(tmp_path / "source/config.json", rms_norm_eps=0.5)
+    assert written("reused.gguf", statistics=tmp_path / "kept") == written("fresh.gguf")
+
+
+@pytest.mark.parametrize(("format", "output"), [("q4_0", "x.gguf"), ("exl2", "x")])
+def test_an_interrupted_run_leaves_nothing_in_the_way_and_a_second_one_is_refused(format, output, tmp_path):
+    saved(tmp_path)
+    options = {"calibration": TEXT, "statistics": tmp_path / "x/kept", "save_imatrix": tmp_path / "imatrix.gguf"}
+
+    def interrupt(stage, done, total):
+        if stage == "quantizing" and done:
+            with pytest.raises(pw.PackweightError, match="another run is calibrating"):
+                quantize_checkpoint(
+                    tmp_path / "source", tmp_path / "y.gguf", "q5_0", **options | {"save_imatrix": None}
+                )
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        quantize_checkpoint(tmp_path / "source", tmp_path / output, format, report=interrupt, **options)
+    quantize_checkpoint(tmp_path / "source", tmp_path / output, format, **options)
+    assert read_importance(tmp_path / "imatrix.gguf")
+    assert packed_formats(pw.from_pretrained(tmp_path / output))

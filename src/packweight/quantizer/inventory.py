@@ -107,7 +107,7 @@ def of_model(model: nn.Module, format: Format) -> Inventory:
             is_packable = is_matrix(weight.file_names[0], matrix)
         else:
             is_packable = kind != "table" and (kind != "convolution" or format.in_gguf)
-        if is_packable and math.prod(shape):
+        if is_packable and 0 not in shape:
             weights.append(weight)
     config: Any = getattr(model, "config", None)
     settings = config.get_text_config().to_dict() if hasattr(config, "get_text_config") else {}

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from packweight.errors import PackweightError
 from packweight.formats.format import Choice, Options
@@ -94,6 +93,6 @@ def _check_statistics(options: Options, weights: Mapping[str, Weight]) -> bool:
     return bool(given)
 
 
-def _options_for(name: str, options: Options) -> dict[str, Any]:
+def _options_for(name: str, options: Options) -> Options:
     chosen = {key: value.get(name) if key in STATISTICS and value else value for key, value in options.items()}
     return {key: value for key, value in chosen.items() if value is not None}

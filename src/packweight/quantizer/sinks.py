@@ -114,7 +114,7 @@ def _folder_sink(output: FolderOutput, source: Source, plan: Plan) -> Sink:
 
 
 def _stated_dtype(source: Source) -> torch.dtype:
-    stated = source.stored.config.dtype if isinstance(source, ModelSource) else None
+    stated: Any = source.stored.config.dtype if isinstance(source, ModelSource) else None
     return stated if stated in FLOAT_TYPES.values() else torch.bfloat16
 
 
