@@ -63,6 +63,26 @@ def test_what_a_class_need_not_store_is_computed(model_type, left_out, tmp_path)
     assert relative_error(run(pw.from_pretrained(tmp_path))["forward"], run(model)["forward"]) < 1e-5
 
 
+def test_a_tensor_that_only_training_uses_may_be_absent(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes, conv_dim=[8] * 7)).eval()
+    model.save_pretrained(tmp_path)
+    rewrite(tmp_path, lambda tensors: {name: tensor for name, tensor in tensors.items() if "masked_spec" not in name})
+    sound = torch.randn(1, 2000)
+    assert relative_error(pw.from_pretrained(tmp_path)(sound).logits, model(sound).logits) < 1e-5
+
+
+def test_only_sentence_transformers_may_lack_the_head_that_the_config_names(tmp_path):
+    model = tiny_model_of("masked", "mpnet")[0].mpnet
+    model = type(model)(model.config).eval()
+    model.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", architectures=["MPNetForMaskedLM"])
+    with pytest.raises(pw.PackweightError, match="Missing: 'lm_head"):
+        pw.from_pretrained(tmp_path)
+    (tmp_path / "modules.json").write_text("[]")
+    assert relative_error(pw.from_pretrained(tmp_path)(IDS).pooler_output, model(IDS).pooler_output) < 1e-5
+
+
 def test_a_buffer_that_nothing_sets_is_refused(tmp_path, monkeypatch):
     tiny_model("llama").save_pretrained(tmp_path)
     monkeypatch.setattr(transformers.LlamaPreTrainedModel, "_init_weights", lambda model, module: None)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 
 from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.folder.padding import crop
@@ -25,6 +25,9 @@ from packweight.models.folder.unused import leave_out
 from packweight.models.parameters import same_values
 from packweight.tensor import PackedTensor
 
+# Published folders lack these, on which no output depends: wav2vec 2's mask for training, and TrOCR's unused pooler.
+_IDLE = re.compile(r"(\w+\.)?masked_spec_embed|encoder\.pooler\.dense\.(weight|bias)")
+
 
 def read_model(
     checkpoint: FolderCheckpoint, given: PretrainedConfig | None = None
@@ -36,6 +39,10 @@ def read_model(
         return _read_language_model(checkpoint, settings)
     config = read_config(checkpoint, settings)
     reader = _Reader(checkpoint, Skeleton(config))
+    # sentence-transformers saves a base model, at times with a config that still names the head it was trained with.
+    if (checkpoint.folder / "modules.json").exists() and reader.lacks_head():
+        config.architectures = [type(reader.skeleton.model.base_model).__name__]
+        reader = _Reader(checkpoint, Skeleton(config))
     return config, reader.parameters(reader.drop_copies(config))
 
 
@@ -44,13 +51,15 @@ def _read_language_model(checkpoint: FolderCheckpoint, settings: dict[str, Any])
     config = read_config(checkpoint, settings)
     whole = Skeleton(read_config(checkpoint, checkpoint.metadata | {"text_config": settings}))
     part = Skeleton(config)
-    inner = (name for name, module in whole.modules.items() if type(module) is type(part.model.base_model))
+    children = ((name, child) for name, child in part.model.named_children() if isinstance(child, PreTrainedModel))
+    base_name, base = next(children, ("", part.model))
+    inner = (name for name, module in whole.modules.items() if type(module) is type(base))
     if (start := next(inner, None)) is None:
         raise PackweightError(
             f"{checkpoint.path} holds a {type(whole.model).__name__}, which has no {config.model_type} model in it; "
             "give its own config, or that config's text_config"
         )
-    prefix = "" if part.model.base_model is part.model else f"{part.model.base_model_prefix}."
+    prefix = f"{base_name}." if base_name else ""
     names = {name: f"{start}.{name.removeprefix(prefix)}" for name in part.shapes if name.startswith(prefix)}
     heads = [name for name in whole.shapes if name not in names.values()]
     names |= {
@@ -84,6 +93,13 @@ class _Reader:
         self.wanted = skeleton
         self._fill_ties()
 
+    def lacks_head(self) -> bool:
+        model = self.skeleton.model
+        heads = self.skeleton.shapes.keys() - {
+            f"{model.base_model_prefix}.{key}" for key in model.base_model.state_dict()
+        }
+        return model.base_model is not model and heads.isdisjoint(self.stored) and bool(heads - self.sources.keys())
+
     def narrow_to(self, part: Skeleton, names: dict[str, str]) -> None:
         """From now on yields the parameters of `part`, for each of which `names` has the whole model's name."""
         self.sources = {name: self.sources[whole] for name, whole in names.items() if whole in self.sources}
@@ -110,6 +126,8 @@ class _Reader:
             if name in self.sources:
                 yield name, self.sources[name].read()
                 self._release(self.sources[name])
+            elif _IDLE.fullmatch(name) and name not in absent:
+                yield name, torch.zeros(self.wanted.shapes[name], device="cpu")
         yield from computed_tensors(model, absent).items()
 
     def _fill_ties(self) -> None:
