@@ -36,6 +36,7 @@ CHANGES = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_key_value_heads": 1},
+    "mistral4": {"head_dim": 64},
     "molmo2": {"adapter_config.vision_feature_layer": [1, 0]},
     "molmo3": {"adapter_config.vision_feature_layer": [1, 0]},
     "musicgen_decoder": {"num_codebooks": 1},

@@ -10,6 +10,7 @@ from support import relative_error
 from tiny_models import logits, packed_formats, tiny_model
 
 import packweight as pw
+from packweight.quantizer.convert import quantize_checkpoint
 
 pytestmark = pytest.mark.usefixtures("exact", "uncompiled_bitsandbytes")
 
@@ -57,6 +58,18 @@ def test_skipped_layers_are_listed_by_the_names_that_transformers_gives_them(tmp
     replaced = {f"{name}.weight" for name, layer in stock.named_modules() if type(layer).__name__ == "Linear4bit"}
     assert replaced == packed_formats(model).keys()
     torch.testing.assert_close(run(stock), run(model), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["marian", "t5"])
+def test_16_bit_checkpoints_quantize_to_folders_that_transformers_runs(model_type, tmp_path):
+    model, run = tiny_model_of("seq2seq", model_type)
+    model.half().save_pretrained(tmp_path / "dense")
+    quantize_checkpoint(tmp_path / "dense", tmp_path / "nf4", "nf4")
+    got, expected = (
+        run(load_with_bitsandbytes(type(model), tmp_path / "nf4")),
+        run(pw.from_pretrained(tmp_path / "nf4")),
+    )
+    assert relative_error(got["forward"], expected["forward"]) < 1e-2
 
 
 def test_layers_that_transformers_cannot_run_packed_are_saved_dense_unless_extended(tmp_path):

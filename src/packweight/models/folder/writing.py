@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PretrainedConfig
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -22,6 +23,7 @@ from packweight.models.chatglm.config import from_glm
 from packweight.models.configs import model_class
 from packweight.models.folder.limits import unreplaced_layers
 from packweight.models.folder.names import Pieces, Skeleton
+from packweight.models.placer import stays_float32
 from packweight.tensor import PackedTensor
 
 
@@ -58,7 +60,7 @@ class ModelWriter:
         self._packed_stacks: list[str] = []
 
     def add(self, name: str, tensor: Tensor) -> None:
-        dtype, tensor = tensor.dtype, plain_floats(tensor.detach())
+        dtype, tensor = self._runtime_dtype(name, tensor), plain_floats(tensor.detach())
         if not isinstance(tensor, PackedTensor):
             tensor = self._scheme.write_dense(tensor, dtype)
         if self._chatglm:
@@ -73,6 +75,13 @@ class ModelWriter:
             self._packed_stacks.append(name)
             # Under names that it knows, transformers fails by itself. Under others, it would run on random experts.
             self._writer.bars_runtime |= piece != name and self._known_split(name) is None
+
+    def _runtime_dtype(self, name: str, tensor: Tensor) -> torch.dtype:
+        """The tensor's own, unless transformers would widen it, or it was computed for want of a stored one."""
+        model, stated = self._skeleton.model, self._skeleton.config.dtype
+        if tensor.is_floating_point() and stays_float32(model, name, stated):
+            return torch.float32
+        return stated if stated and name in (model._keys_to_ignore_on_save or ()) else tensor.dtype
 
     def _stored_name(self, name: str) -> str:
         stored = self._stored.get(name, name)
