@@ -78,9 +78,11 @@ def random_model(model_type, **changes):
     auto = transformers.AutoModelForTextEncoding if "t5" in model_type else transformers.AutoModelForCausalLM
     model = auto.from_config(tiny_config(model_type, **changes), attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(0)
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
         spread = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2
         weight.data = torch.normal(0.5 * (weight.dim() == 1), spread, weight.shape, generator=generator)
+        if model_type == "gemma3n_text" and "post_" in name:  # its 22 layers would magnify rounding
+            weight.data /= 4
     return model
 
 

@@ -256,6 +256,15 @@ def test_an_unlisted_model_type_with_names_of_its_own(tmp_path, registrations_un
         assert golden_error(model, "qwen2") < 2e-3
 
 
+def test_a_registered_model_type_is_held_to_what_its_keys_state(registrations_undone):
+    keys = {"rms_norm_eps": None, "layer_norm_eps": "attention.layer_norm_epsilon"}
+    pw.register_architecture("stablelm", "stablelm", like="qwen3", keys=keys)
+    stated, _ = export_metadata(transformers.StableLmConfig(num_hidden_layers=1))
+    assert stated["stablelm.rope.dimension_count"] == 20  # a quarter of a head
+    with pytest.raises(pw.PackweightError, match="cannot state hidden_act='relu'"):
+        export_metadata(transformers.StableLmConfig(num_hidden_layers=1, hidden_act="relu"))
+
+
 def test_a_config_key_describes_a_file_with_the_models_own_names(tmp_path):
     config = transformers.GPTNeoXConfig(
         vocab_size=48, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2

@@ -60,10 +60,12 @@ def check_change(model_type, change, path, llama_cpp=None):
         theirs = llama_cpp.outputs(path, ids[0].tolist())
         assert (theirs is not None) == opens, (change, llama_cpp.complaint(path))
         if model_type == "gpt_oss" and "'truncate': False" in str(change):  # llama.cpp rounds YaRN's ramp
-            model = random_model(model_type, rope_parameters=change["rope_parameters"] | {"truncate": True})
+            expected = outputs(random_model(model_type, rope_parameters=change["rope_parameters"] | {"truncate": True}))
+        elif ids.shape != IDS.shape:
+            expected = outputs(model, ids)
         # llama.cpp's GELU is a table of float16 values.
         tolerance = 3e-3 if "gelu" in str(model.config) else 1e-4
-        assert not opens or relative_error(torch.tensor(theirs), outputs(model, ids)) < tolerance, change
+        assert not opens or relative_error(torch.tensor(theirs), expected) < tolerance, change
     return "same" if opens else "not opened by llama.cpp"
 
 

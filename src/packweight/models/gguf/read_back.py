@@ -10,6 +10,7 @@ from packweight.architectures.header import Header
 from packweight.architectures.llama_cpp import has_one_sided_window, loader_of
 from packweight.architectures.record import Architecture, Values
 from packweight.errors import PackweightError
+from packweight.kernels.memory import return_freed_memory
 from packweight.models.assemble import build_skeleton
 from packweight.models.gguf.settings import WINDOW_FIELDS, derive_config, listed_entry, state_config
 from packweight.models.gguf.trace import Trace, trace
@@ -34,6 +35,7 @@ def plan_header(config: Any, entry: Architecture) -> tuple[Values, Values, Value
     except Exception as error:  # configs and models reject values with errors of many kinds
         cause = str(error).removesuffix(_WAY_OUT)
         raise PackweightError(f"a {entry.name} GGUF file cannot describe this model: {cause:.400}{_WAY_OUT}") from error
+    return_freed_memory()
     return dict(header.keys), own, tensors
 
 
