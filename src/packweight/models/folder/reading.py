@@ -132,7 +132,8 @@ class _Reader:
 
     def _fill_ties(self) -> None:
         """A tied parameter may be stored under any one of its names."""
-        pairs = list(self.wanted.tied.items())
+        # A head that is stored beside another copy may well differ from it, so it is the last choice.
+        pairs = sorted(self.wanted.tied.items(), key=lambda pair: "head" in pair[0])
         for name, other in [*(pair[::-1] for pair in pairs), *pairs]:
             if other in self.sources:
                 self.sources.setdefault(name, self.sources[other])
