@@ -181,7 +181,7 @@ def test_the_embedding_for_each_layer_is_padded_to_the_vocabulary(format):
         named = [("model.embed_tokens_per_layer.weight", weight.to(device))]
         [(_, padded)] = export_tensors(tiny_config("gemma3n_text"), named)
         assert (padded.shape, type(padded)) == ((64, 64), type(weight))
-    assert torch.equal(padded.dequantize() if format else padded, torch.cat([values, torch.zeros(4, 64)]))
+    assert torch.equal(padded.dequantize() if format else padded, torch.cat([values, values[:1].expand(4, -1)]))
 
 
 def rope(kind, base, **parameters):

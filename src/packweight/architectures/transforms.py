@@ -12,7 +12,6 @@ from packweight.architectures.sizes import head_size
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS, PLANAR_BLOCKS
 from packweight.formats.matrix import PackedMatrix
-from packweight.formats.registry import FORMATS
 from packweight.tensor import PackedTensor
 
 
@@ -75,14 +74,11 @@ def _rotary_halves(size: int, config: Any) -> Tensor:
 
 
 def _cover_vocabulary(table: Tensor, config: Any) -> Tensor:
-    """llama.cpp wants a row for every token. Those without one stand for images and sound, and are never looked up."""
-    missing = config.vocab_size - len(table)
-    if missing <= 0:
-        return table[: config.vocab_size] if missing else table
-    if not isinstance(table, PackedTensor):
-        return torch.cat([table, table.new_zeros(missing, table.shape[1])])
-    zeros = PackedTensor([FORMATS[table.format].encode(torch.zeros(missing, table.shape[1]))], dtype=table.dtype)
-    return torch.cat([table, zeros.to(table.device)])
+    """llama.cpp wants a row for every token. Gemma 3n gives the first to those past its table's end."""
+    if len(table) >= config.vocab_size:
+        return table if len(table) == config.vocab_size else table[: config.vocab_size]
+    tokens = torch.arange(config.vocab_size)
+    return _take(table, 0, torch.where(tokens < len(table), tokens, 0))
 
 
 def _value_heads(size: int, config: Any, start: int = 0) -> Tensor:
