@@ -148,6 +148,6 @@ NB_MODULE(_kernels, module) {
   module.def("set_grid",
              [](std::string_view type, Address points, size_t count) { set_grid(type, {at<int8_t>(points), count}); });
   bind_operations(module);
-  bind_decoder_stack(module);
+  bind_engine(module);
   bind_probes(module);
 }

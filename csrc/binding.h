@@ -30,6 +30,6 @@ Enum named(nb::handle name, std::initializer_list<std::string_view> names) {
   return Enum(found - names.begin());
 }
 
-void bind_decoder_stack(nb::module_& module);
+void bind_engine(nb::module_& module);
 
 }  // namespace packweight

@@ -13,13 +13,16 @@
 namespace packweight {
 
 namespace isa {
-extern const Kernels avx512, avx2, neon, portable;
+extern const Kernels avx512, avxvnni, avx2, neon, portable;
 }
 
 std::vector<const Kernels*> available_kernels() {
   std::vector<const Kernels*> result;
 #if defined(PW_HAS_AVX512)
   if (x86_features().avx512) result.push_back(&isa::avx512);
+#endif
+#if defined(PW_HAS_AVXVNNI)
+  if (x86_features().avxvnni) result.push_back(&isa::avxvnni);
 #endif
 #if defined(PW_HAS_AVX2)
   if (x86_features().avx2) result.push_back(&isa::avx2);

@@ -1,18 +1,15 @@
 // Types times loops, for one instruction set. The build compiles this file once for each, naming it in PW_ISA.
-#define PW_QUOTE(text) #text
-#define PW_STRING(text) PW_QUOTE(text)
-// clang-format off
-#include PW_STRING(simd/PW_ISA.h)
-// clang-format on
-
+#include "simd/chosen.h"
+// The decoders and the loops build on that.
 #include "decoders/floats.h"
 #include "decoders/k_quants.h"
 #include "decoders/lattice.h"
 #include "decoders/nonlinear.h"
 #include "decoders/planar.h"
 #include "decoders/simple.h"
+#include "loops/activations.h"
+#include "loops/gemm.h"
 #include "loops/headers.h"
-#include "loops/layers.h"
 #include "loops/probes.h"
 
 namespace packweight {
@@ -84,9 +81,14 @@ constexpr Decoder kDecoders[] = {
 }  // namespace
 
 namespace isa {
+namespace layers {
+extern const LayerKernels PW_ISA;
+}
+
 extern constinit const Kernels PW_ISA{
     .name = PW_STRING(PW_ISA),
     .decoders = kDecoders,
+    .layers = layers::PW_ISA,
     .to_floats = to_floats,
     .from_floats = from_floats,
     .rotate = rotate,
@@ -94,9 +96,6 @@ extern constinit const Kernels PW_ISA{
     .header_scales = header_scales,
     .expand = expand,
     .float_gemm = float_gemm,
-    .rms_norm = rms_norm,
-    .gate = gate,
-    .attend = attend,
     .read_memory = read_memory,
     .run_dots = run_dots,
 };

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "matrix.h"
+#include "layer_kernels.h"
 
 namespace packweight {
 
@@ -37,6 +37,8 @@ struct GroupFacts {
   float sum;       // of the rounded values
 };
 
+// The size of one group of columns in a panel.
+constexpr int64_t panel_bytes(int group) { return kTileRows * (group + 2 * sizeof(float)); }
 constexpr int64_t rounded_bytes(int64_t columns, int group) { return columns / group * (group + sizeof(GroupFacts)); }
 
 // Bytes that a loop should ask memory for while it computes.
@@ -68,27 +70,13 @@ struct Decoder {
 // What a code stands for when it is expanded to floats.
 enum class Lookup { none, single, pair };
 
-enum class Activation { silu, gelu_tanh, clamped_swiglu };
-
-// Queries of one key-value head over its float16 cache. Query i sees the keys in [first[i], last[i]) that `visible`
-// allows.
-struct Attention {
-  int queries, head_size;
-  const float* q[kTileRows];
-  float* out[kTileRows];
-  int32_t first[kTileRows], last[kTileRows];
-  float sink[kTileRows];  // a logit that takes weight but has no value; -inf for none
-  const uint16_t *keys, *values;
-  const uint8_t* visible;  // or null
-  float scale, softcap;
-};
-
 // Rows of floats that are rounded or worked on in place may be read, up to a multiple of this, past their end.
 constexpr int64_t kRowSlack = 512;
 
 struct Kernels {
   const char* name;
   std::span<const Decoder> decoders;
+  const LayerKernels& layers;
 
   void (*to_floats)(const void* source, Float type, int64_t count, float* result);
   void (*from_floats)(const float* source, Float type, int64_t count, void* result);
@@ -101,19 +89,9 @@ struct Kernels {
                  Float rounding, float* result);
   void (*float_gemm)(const float* panel, int64_t depth, const float* x, int64_t x_stride, int64_t tokens, float* sums);
 
-  void (*rms_norm)(const float* x, const float* weight, float weight_offset, float epsilon, int64_t count,
-                   float* result);
-  void (*gate)(Activation activation, float alpha, float limit, float* gate, const float* up, int64_t count);
-  void (*attend)(const Attention& attention, float* scratch);
-
   uint32_t (*read_memory)(const uint8_t* bytes, int64_t count);
   int64_t (*run_dots)(int64_t rounds);  // returns the operations done
 };
-
-// The floats of scratch that Kernels::attend needs.
-constexpr int64_t attention_scratch(int64_t keys, int64_t head_size) {
-  return kTileRows * (keys + 64) + 128 * head_size;
-}
 
 // The tables that this CPU can run, best first, and the one in use.
 std::vector<const Kernels*> available_kernels();

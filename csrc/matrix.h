@@ -61,7 +61,24 @@ struct Rows {
     return static_cast<char*>(data) + ((picks ? picks[row] : row) * stride + column) * size_of(type);
   }
   Rows from(int64_t row) const { return picks ? Rows{data, type, stride, picks + row} : Rows{at(row), type, stride}; }
+  float* floats(int64_t row, int64_t column = 0) const { return static_cast<float*>(at(row, column)); }
   bool operator==(const Rows&) const = default;
+};
+
+// A dense matrix or a stack of them, read where it lies. Strides count values.
+struct Dense {
+  const void* data = nullptr;
+  Float type = Float::f32;
+  int64_t rows = 0, columns = 0, row_stride = 0, column_stride = 1, expert_stride = 0;
+
+  const void* at(int64_t row, int64_t column = 0) const {
+    return static_cast<const char*>(data) + (row * row_stride + column * column_stride) * size_of(type);
+  }
+  Dense expert(int64_t index) const {
+    Dense one = *this;
+    one.data = static_cast<const char*>(data) + index * expert_stride * size_of(type);
+    return one;
+  }
 };
 
 }  // namespace packweight

@@ -1,8 +1,10 @@
 #include "plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "tables.h"
+#include "threads.h"
 #include "tiling.h"
 
 namespace packweight {
@@ -19,6 +21,7 @@ Plan::Plan(const Matrix& matrix, bool exact)
       rounds_inputs_(!exact),
       scales_(layout.scales),
       row_bytes_used_(layout.header_bytes),
+      piece_columns_(std::max<int64_t>(kPieceValues, layout.rotation)),
       grid_(grid_of(layout.codes)) {
   if (!matrix.rows || (layout.shared_words && !matrix.shared)) throw Refusal("the weight's memory was freed");
   if (layout.runs >= 0) {
@@ -60,6 +63,7 @@ void Plan::plan_table() {
   const bool mirrored = code_bits == 8 && is_mirrored(table);
   add_run(mirrored ? "mirrored4" : layout.codes, layout.stored_columns);
   CodeShape shape = runs_[0].decoder->shape;
+  std::fill_n(table_, sizeof table_, 0);
   if (mirrored) shape.zero = 0;  // its decoder adds the zero code after the signs
   unit_ = round_table(table, mirrored ? 64 : 1 << code_bits, shape, table_);
 }
@@ -89,22 +93,94 @@ bool Plan::takes_same_inputs(const Plan& other) const {
          (!rounds_inputs_ || runs_[0].decoder->shape == other.runs_[0].decoder->shape);
 }
 
-void Plan::prepare_input(const void* x, Float type, uint8_t* result, Workspace& workspace) const {
-  float* row =
-      rounds_inputs_ ? workspace.row.get<float>(layout.stored_columns + kRowSlack) : reinterpret_cast<float*>(result);
+void Plan::prepare_input(const void* x, Float type, int64_t piece, uint8_t* result, Remainders& remainders,
+                         Workspace& workspace) const {
+  const int64_t first = piece * piece_columns_, end = std::min(first + piece_columns_, layout.stored_columns);
+  const int64_t given = std::clamp<int64_t>(layout.columns - first, 0, end - first);
+  const auto byte_at = [&](int64_t column) { return input_bytes_ * column / layout.stored_columns; };
+  for (int64_t at = byte_at(first), stop = byte_at(end); at < stop; at += 64)
+    prefetch_to_write(result + at);
+  float* values =
+      rounds_inputs_ ? workspace.row.get<float>(end - first + kRowSlack) : reinterpret_cast<float*>(result) + first;
   if (layout.order >= 0) {
-    float* unordered = workspace.other_row.get<float>(layout.columns);
-    isa.to_floats(x, type, layout.columns, unordered);
-    const int32_t* order = matrix.shared + layout.order;
-    for (int64_t i = 0; i < layout.columns; ++i) row[i] = unordered[order[i]];
+    const float* unordered = static_cast<const float*>(x);
+    if (type != Float::f32) {
+      isa.to_floats(x, type, layout.columns, workspace.other_row.get<float>(layout.columns));
+      unordered = workspace.other_row.get<float>(layout.columns);
+    }
+    const int32_t* order = matrix.shared + layout.order + first;
+    for (int64_t i = 0; i < given; ++i) values[i] = unordered[order[i]];
   } else {
-    isa.to_floats(x, type, layout.columns, row);
+    isa.to_floats(static_cast<const char*>(x) + first * size_of(type), type, given, values);
   }
-  std::fill(row + layout.columns, row + layout.stored_columns, 0.0f);
-  if (layout.rotation) isa.rotate(row, layout.stored_columns, layout.rotation);
+  std::fill(values + given, values + end - first, 0.0f);
+  if (layout.rotation) isa.rotate(values, end - first, layout.rotation);
+  remainders.count = 0;
   if (!rounds_inputs_) return;
   for (const Run& run : runs()) {
-    isa.round_activations(row + run.column, run.columns, run.decoder->shape, result + run.input_offset);
+    const int64_t from = std::max(first, run.column), to = std::min(end, run.column + run.columns);
+    const CodeShape shape = run.decoder->shape;
+    if (from < to) isa.round_activations(values + from - first, to - from, shape, result + run.input_at(from));
+  }
+  round_remainders(values, first, end, result, remainders);
+}
+
+// The square of a group's scale measures its rounding error. The few largest get a second rounding, for as long as they
+// raise the error to more than twice what the others alone would give.
+void Plan::round_remainders(const float* values, int64_t first, int64_t end, const uint8_t* rounded,
+                            Remainders& remainders) const {
+  constexpr float kMostGrowth = 4;
+  const int size = runs_[0].decoder->shape.group;
+  const int64_t groups = (end - first) / size, most = std::min<int64_t>(Remainders::kMost, groups / 2);
+  struct Group {
+    float scale;
+    int32_t run, column;
+  } all[kPieceValues / 16];
+  Group* last = all;
+  if (!most || groups > std::ssize(all)) return;  // a rotation of more values has spread any outlier
+  const auto squared = [](const Group& group) { return double(group.scale) * group.scale; };
+  double total = 0;
+  for (int32_t index = 0; index < int32_t(run_count_); ++index) {
+    const Run& run = runs_[index];
+    const int64_t from = std::max(first, run.column), to = std::min(end, run.column + run.columns);
+    const uint8_t* facts = rounded + run.input_at(from) + size;
+    for (int64_t column = from; column < to; column += size, facts += rounded_bytes(size, size)) {
+      *last = {reinterpret_cast<const GroupFacts*>(facts)->scale, index, int32_t(column)};
+      total += squared(*last++);
+    }
+  }
+  if (!std::isfinite(total)) return;
+  // A cheap lower bound on the others' error settles most rows.
+  const double mean = total / groups, allowed = kMostGrowth * groups / (groups - most);
+  double usual = -most * mean;
+  for (const Group& group : std::span(all, last)) usual += std::min(squared(group), mean);
+  if (total <= allowed * usual) return;
+
+  std::ranges::partial_sort(all, all + most, last, std::greater{}, &Group::scale);
+  usual = 0;
+  for (const Group& group : std::span(all + most, last)) usual += squared(group);
+  int chosen = 0;
+  while (chosen < most && total > allowed * usual) total -= squared(all[chosen++]);
+  for (int32_t index = 0; chosen && index < int32_t(run_count_); ++index) {
+    const CodeShape shape = runs_[index].decoder->shape;
+    float lost[Remainders::kMost * 32 + kRowSlack];
+    Remainders::One* const ones = remainders.each + remainders.count;
+    int count = 0;
+    for (const Group& group : std::span(all, chosen)) {
+      if (group.run != index) continue;
+      const int8_t* codes = reinterpret_cast<const int8_t*>(rounded + runs_[index].input_at(group.column));
+      const float* own = values + group.column - first;
+      for (int i = 0; i < size; ++i) {
+        const int code = shape.paired ? i / 8 * 8 + i % 2 * 4 + i % 8 / 2 : i;
+        lost[count * size + i] = float(own[i] - double(codes[code]) * group.scale);
+      }
+      ones[count].run = index, ones[count++].column = group.column;
+    }
+    std::fill_n(lost + count * size, kRowSlack, 0.0f);
+    alignas(4) uint8_t again[Remainders::kMost * sizeof ones->rounded];
+    isa.round_activations(lost, count * size, shape, again);
+    for (int i = 0, bytes = rounded_bytes(size, size); i < count; ++i) std::copy_n(again + i * bytes, bytes, ones[i].rounded);
+    remainders.count += count;
   }
 }
 

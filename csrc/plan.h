@@ -11,10 +11,26 @@ struct Run {
   const Decoder* decoder;
   int64_t column, columns;
   int64_t row_offset, input_offset;  // in bytes
+
+  // Where a column's group starts in a row of rounded inputs.
+  int64_t input_at(int64_t at) const { return input_offset + rounded_bytes(at - column, decoder->shape.group); }
 };
 
 // Floats are decoded this many columns at a time: a whole number of blocks of any type, and 16 KB for a tile.
 constexpr int64_t kFloatPanelColumns = 256;
+
+// A group with an outlier rounds its other values to nothing. What the rounding has lost is then rounded again, and
+// multiplied as well.
+struct Remainders {
+  static constexpr int kMost = 8;
+  struct One {
+    int32_t run, column;
+    alignas(4) uint8_t rounded[rounded_bytes(32, 32)];
+  };
+
+  int32_t count;
+  One each[kMost];
+};
 
 // A thread's buffers.
 struct Workspace {
@@ -44,8 +60,11 @@ class Plan {
   float unit() const { return unit_; }
   bool takes_same_inputs(const Plan& other) const;
 
-  // Puts a row of inputs into the stored order and basis, rounded if the plan rounds.
-  void prepare_input(const void* x, Float type, uint8_t* result, Workspace& workspace) const;
+  // A row of inputs is prepared in pieces that do not depend on each other.
+  int64_t piece_count() const { return ceil_div(layout.stored_columns, piece_columns_); }
+  // Puts a piece of a row into the stored order and basis, rounded if the plan rounds.
+  void prepare_input(const void* x, Float type, int64_t piece, uint8_t* result, Remainders& remainders,
+                     Workspace& workspace) const;
   // The way back, for stored_columns floats, which it overwrites.
   void finish_row(float* stored, Float type, void* result, Workspace& workspace) const;
 
@@ -61,16 +80,18 @@ class Plan {
   void plan_table();
   void plan_mixed();
   void check_order() const;
+  void round_remainders(const float* values, int64_t first, int64_t end, const uint8_t* rounded,
+                        Remainders& remainders) const;
 
   Run runs_[6];
   size_t run_count_ = 0;
   bool rounds_inputs_;
   Scales scales_;
   Lookup lookup_ = Lookup::none;
-  int64_t input_bytes_ = 0, row_bytes_used_;
+  int64_t input_bytes_ = 0, row_bytes_used_, piece_columns_;
   float unit_ = 1;
   const uint8_t* grid_;
-  uint8_t table_[512] = {};
+  uint8_t table_[512];
 };
 
 }  // namespace packweight

@@ -1,6 +1,8 @@
 #include "products.h"
 
 #include <algorithm>
+#include <bit>
+#include <cstring>
 
 #include "plan.h"
 #include "threads.h"
@@ -14,14 +16,14 @@ namespace {
 constexpr int64_t kTaskTokens = 256, kIntegerPanelColumns = 512, kMostTaskTiles = 8;
 // Long inputs are taken in passes of about this many values, which bounds the memory that a thread keeps.
 constexpr int64_t kPassValues = 4 << 20;
-// Below this many values, preparing inputs takes less time than waking the other threads.
-constexpr int64_t kParallelValues = 16 << 10;
 
 struct Job : Product {
   Job(const Product& product, bool exact) : Product(product), plan(product.matrix, exact) {}
 
   Plan plan;
   int64_t input_offset = 0, output_offset = 0;
+  int64_t first_piece = 0, first_remainder = 0, remainder_count = 0;
+  const Job* twin = nullptr;  // an earlier job with the same prepared inputs
   int64_t task_tiles = 0, task_tokens = 0;
 };
 
@@ -31,13 +33,12 @@ class Tasks {
   void add(int64_t count) { ends_.push_back(total() + count); }
   int64_t total() const { return ends_.empty() ? 0 : ends_.back(); }
 
-  void run(std::span<const Job> jobs, auto body, bool in_parallel = true) const {
+  void run(std::span<const Job> jobs, auto body, int64_t values = kPieceValues) const {
     const auto one = [&](int64_t task) {
       const size_t job = std::ranges::upper_bound(ends_, task) - ends_.begin();
       body(jobs[job], task - (job ? ends_[job - 1] : 0), Workspace::mine());
     };
-    if (in_parallel) return parallel_for(total(), one);
-    for (int64_t task = 0; task < total(); ++task) one(task);
+    parallel_for(total(), values, one);
   }
 
  private:
@@ -86,8 +87,9 @@ Upcoming after(const Plan& plan, const Run& run, int64_t tile, int64_t first_til
 }
 
 // y = sums[tile][token][16] * unit + bias
-void write_outputs(const Job& job, const float* sums, int64_t first_tile, int64_t tiles, int64_t first_token,
+void write_outputs(const Job& job, const float* sums, int64_t tile_stride, int64_t first_tile, int64_t tiles, int64_t first_token,
                    int64_t tokens) {
+  constexpr int64_t kTokensAhead = 8;
   const Kernels& isa = job.plan.isa;
   const int64_t first_row = first_tile * kTileRows,
                 rows = std::min(tiles * kTileRows, job.matrix.row_count - first_row);
@@ -96,8 +98,11 @@ void write_outputs(const Job& job, const float* sums, int64_t first_tile, int64_
   std::fill_n(bias, tiles * kTileRows, 0.0f);
   if (job.bias.data) isa.to_floats(job.bias.at(0, first_row), job.bias.type, rows, bias);
   for (int64_t token = 0; token < tokens; ++token) {
+    // The tokens' rows lie too far apart for the hardware to see what comes next.
+    for (int64_t tile = 0; token + kTokensAhead < tokens && tile < tiles; ++tile)
+      prefetch_to_write(job.y.at(first_token + token + kTokensAhead, first_row + tile * kTileRows));
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      const float* sum = sums + (tile * tokens + token) * kTileRows;
+      const float* sum = sums + (tile * tile_stride + token) * kTileRows;
       for (int i = 0; i < kTileRows; ++i) outputs[tile * kTileRows + i] = sum[i] * unit + bias[tile * kTileRows + i];
     }
     isa.from_floats(outputs, job.y.type, rows, job.y.at(first_token + token, first_row));
@@ -117,56 +122,114 @@ void prefetch_past_next_header(const Plan& plan, int64_t tile, const Run& run) {
     __builtin_prefetch(next + ahead + at, 0, 1);
 }
 
+struct Remainder : Remainders::One {
+  int32_t token;
+};
+
+// A job's prepared rows, and their remainders by column.
+struct Inputs {
+  const uint8_t* rows;
+  std::span<const Remainder> remainders;
+};
+
+// One token's remainders in one block, as that block's input, which is otherwise zero.
+struct RemainderBlock {
+  const Run* run;
+  int64_t column, row_offset;
+  alignas(4) uint8_t x[rounded_bytes(kFloatPanelColumns, 16)];
+};
+
+std::span<const RemainderBlock> remainder_blocks(const Plan& plan, std::span<const Remainder> remainders, Scratch& scratch) {
+  RemainderBlock* const blocks = scratch.get<RemainderBlock>(remainders.size());
+  size_t count = 0;
+  for (const Remainder& one : remainders) {
+    const Run& run = plan.runs()[one.run];
+    const int size = run.decoder->block_values, group = run.decoder->shape.group;
+    const int within = int(one.column - run.column) % size;
+    if (!count || blocks[count - 1].column != one.column - within) {
+      RemainderBlock& block = blocks[count++];
+      block.run = &run, block.column = one.column - within, block.row_offset = plan.row_offset(run, block.column);
+      std::fill_n(block.x, rounded_bytes(size, group), 0);
+    }
+    std::copy_n(one.rounded, group + sizeof(GroupFacts), blocks[count - 1].x + rounded_bytes(within, group));
+  }
+  return {blocks, count};
+}
+
 // The matrix is cut into kStreams parts, and a task takes the same tiles of each.
-void gemv_task(const Job& job, const uint8_t* x, int64_t task, Workspace& workspace) {
+void gemv_task(const Job& job, Inputs inputs, int64_t task, Workspace& workspace) {
   const Plan& plan = job.plan;
   const int64_t tiles = job.matrix.tile_count(), part = ceil_div(tiles, kStreams);
   const int64_t first = task * job.task_tiles, count = std::min(job.task_tiles, part - first);
-  // Another core read these outputs' memory last, and taking it back is slow.
   for (int64_t tile = first; tile < tiles; tile += part) {
-    for (int64_t i = 0; i < count; ++i) __builtin_prefetch(job.y.at(0, (tile + i) * kTileRows), 1);
+    for (int64_t i = 0; i < count; ++i) prefetch_to_write(job.y.at(0, (tile + i) * kTileRows));
   }
-  float results[kStreams][kMostTaskTiles * kTileRows];
+  alignas(64) float results[kMostTaskTiles][kStreams][kTileRows];
+  std::memset(results, 0, count * sizeof *results);
+  // Short rows would feel the cost of finding each span anew.
+  const bool is_regular = plan.runs().size() == 1 && !plan.layout.header_bytes && job.matrix.is_interleaved(tiles - 1);
+  const auto blocks = remainder_blocks(plan, inputs.remainders, workspace.panels);
+  Span spans[kStreams];
+  int64_t own[kStreams];
   for (int64_t i = 0; i < count; ++i) {
-    float sums[kStreams][kTileRows] = {};
+    float(&sums)[kStreams][kTileRows] = results[i];
     for (const Run& run : plan.runs()) {
-      Span spans[kStreams];
       for (int stream = 0; stream < kStreams; ++stream) {
         const int64_t tile = std::min(stream * part + first + i, tiles - 1);
-        spans[stream] = plan.span(tile, run, run.column, run.columns, workspace, stream);
-        if (!run.column && plan.layout.header_bytes) prefetch_past_next_header(plan, tile, run);
+        if (is_regular && i) {
+          spans[stream].blocks += (tile - own[stream]) * kTileRows * plan.layout.row_bytes;
+        } else {
+          spans[stream] = plan.span(tile, run, run.column, run.columns, workspace, stream);
+          if (!run.column && plan.layout.header_bytes) prefetch_past_next_header(plan, tile, run);
+        }
+        own[stream] = tile;
       }
-      run.decoder->gemv(spans, x + run.input_offset, sums[0]);
+      run.decoder->gemv(spans, inputs.rows + run.input_offset, sums[0]);
     }
-    for (int stream = 0; stream < kStreams; ++stream)
-      std::copy_n(sums[stream], kTileRows, results[stream] + i * kTileRows);
+    for (const auto& [run, column, row_offset, x] : blocks) {
+      Span parts[kStreams];
+      for (int stream = 0; stream < kStreams; ++stream) {
+        const int size = run->decoder->block_values;
+        Span& part = parts[stream] = is_regular ? spans[stream] : plan.span(own[stream], *run, column, size, workspace, stream);
+        if (is_regular) part.blocks += kTileRows * row_offset, part.column = column, part.columns = size;
+      }
+      run->decoder->gemv(parts, x, sums[0]);
+    }
   }
   for (int64_t stream = 0, tile = first; stream < kStreams && tile < tiles; ++stream, tile += part) {
-    write_outputs(job, results[stream], tile, count, 0, 1);
+    write_outputs(job, results[0][stream], kStreams, tile, count, 0, 1);
   }
 }
 
-void gemm_task(const Job& job, const uint8_t* inputs, int64_t task, Workspace& workspace) {
+void gemm_task(const Job& job, Inputs inputs, int64_t task, Workspace& workspace) {
   const Plan& plan = job.plan;
   const int64_t shares = ceil_div(job.tokens, job.task_tokens), first_tile = task / shares * job.task_tiles;
   const int64_t tiles = std::min(job.task_tiles, job.matrix.tile_count() - first_tile);
   const int64_t first_token = task % shares * job.task_tokens,
                 tokens = std::min(job.task_tokens, job.tokens - first_token);
   const int64_t step = plan.rounds_inputs() ? kIntegerPanelColumns : kFloatPanelColumns, stride = plan.input_bytes();
-  const uint8_t* x = inputs + first_token * stride;
+  const uint8_t* x = inputs.rows + first_token * stride;
   float* sums = workspace.sums.get<float>(tiles * tokens * kTileRows);
   std::fill_n(sums, tiles * tokens * kTileRows, 0.0f);
   for (const Run& run : plan.runs()) {
     const Decoder& decoder = *run.decoder;
     for (int64_t done = 0; done < run.columns; done += step) {
       const int64_t column = run.column + done, columns = std::min(step, run.columns - done);
+      const auto from = [&](int64_t at) { return std::ranges::lower_bound(inputs.remainders, at, {}, &Remainder::column); };
+      const std::span remainders(from(column), from(column + columns));
       for (int64_t tile = first_tile; tile < first_tile + tiles; ++tile) {
         const Span span = plan.span(tile, run, column, columns, workspace);
         float* tile_sums = sums + (tile - first_tile) * tokens * kTileRows;
         if (plan.rounds_inputs()) {
           decoder.unpack(span, true, workspace.codes);
-          decoder.gemm(workspace.codes, columns, x + run.input_offset + rounded_bytes(done, decoder.shape.group),
-                       stride, tokens, tile_sums, after(plan, run, tile, first_tile, first_tile + tiles, column));
+          decoder.gemm(workspace.codes, columns, x + run.input_at(column), stride, tokens, tile_sums,
+                       after(plan, run, tile, first_tile, first_tile + tiles, column));
+          for (const Remainder& one : remainders) {
+            if (one.token < first_token || one.token >= first_token + tokens) continue;
+            const int group = decoder.shape.group, index = (one.column - column) >> std::countr_zero(unsigned(group));
+            decoder.gemm(workspace.codes + index * panel_bytes(group), group, one.rounded, 0, 1,
+                         tile_sums + (one.token - first_token) * kTileRows, {});
+          }
         } else {
           const float* floats = reinterpret_cast<const float*>(x) + column;
           plan.isa.float_gemm(plan.decode(run, span, workspace), columns, floats, stride / 4, tokens, tile_sums);
@@ -174,7 +237,7 @@ void gemm_task(const Job& job, const uint8_t* inputs, int64_t task, Workspace& w
       }
     }
   }
-  write_outputs(job, sums, first_tile, tiles, first_token, tokens);
+  write_outputs(job, sums, tokens, first_tile, tiles, first_token, tokens);
 }
 
 bool same_inputs(const Job& a, const Job& b) {
@@ -182,35 +245,56 @@ bool same_inputs(const Job& a, const Job& b) {
          a.plan.takes_same_inputs(b.plan);
 }
 
+std::vector<Remainder> list_remainders(std::span<Job> jobs, const Remainders* of_pieces) {
+  std::vector<Remainder> listed;
+  for (Job& job : jobs) {
+    job.first_remainder = job.twin ? job.twin->first_remainder : std::ssize(listed);
+    for (int64_t index = 0, pieces = job.plan.piece_count(); !job.twin && index < job.tokens * pieces; ++index) {
+      const Remainders& own = of_pieces[job.first_piece + index];
+      for (const Remainders::One& one : std::span(own.each, own.count)) listed.push_back({one, int32_t(index / pieces)});
+    }
+    job.remainder_count = job.twin ? job.twin->remainder_count : std::ssize(listed) - job.first_remainder;
+    if (!job.twin) std::ranges::sort(std::span(listed).subspan(job.first_remainder), {}, &Remainder::column);
+  }
+  return listed;
+}
+
 void multiply_pass(std::span<Job> jobs) {
   Tasks preparations, products;
-  int64_t input_bytes = 0, input_values = 0, tiles = 0;
+  int64_t input_bytes = 0, input_values = 0, tiles = 0, pieces = 0;
   for (const Job& job : jobs) tiles += job.matrix.tile_count();
   const int64_t tiles_for_balance = std::clamp<int64_t>(tiles / (16 * thread_count()), 1, 4);
   for (size_t i = 0; i < jobs.size(); ++i) {
     Job& job = jobs[i];
-    const Job* twin = nullptr;
+    const Job*& twin = job.twin;
     for (size_t back = 1; back <= std::min<size_t>(i, 2); ++back)
       twin = same_inputs(job, jobs[i - back]) ? &jobs[i - back] : twin;
     job.input_offset = twin ? twin->input_offset : input_bytes;
-    preparations.add(twin ? 0 : job.tokens);
+    job.first_piece = pieces;
+    preparations.add(twin ? 0 : job.tokens * job.plan.piece_count());
+    pieces = preparations.total();
     if (!twin) input_bytes += job.tokens * job.plan.input_bytes(), input_values += job.tokens * job.plan.layout.columns;
-    if (is_direct(job)) {  // tasks of about 64 KB, small enough to even out the threads' ends
-      job.task_tiles = std::clamp<int64_t>(4096 / kStreams / job.plan.layout.row_bytes, 1, kMostTaskTiles);
+    if (is_direct(job)) {  // tasks of about 128 KB, small enough to even out the threads' ends
+      job.task_tiles = std::clamp<int64_t>(8192 / kStreams / job.plan.layout.row_bytes, 1, kMostTaskTiles);
       products.add(ceil_div(job.matrix.tile_count(), kStreams * job.task_tiles));
     } else {
       job.task_tiles = tiles_for_balance, job.task_tokens = share_of(job.tokens, 1);
       products.add(ceil_div(job.matrix.tile_count(), job.task_tiles) * ceil_div(job.tokens, job.task_tokens));
     }
   }
-  uint8_t* inputs = pass_memory(input_bytes);
-  const auto prepare = [&](const Job& job, int64_t token, Workspace& workspace) {
-    job.plan.prepare_input(job.x.at(token), job.x.type, inputs + job.input_offset + token * job.plan.input_bytes(),
+  uint8_t* rows = pass_memory(input_bytes + pieces * sizeof(Remainders));
+  Remainders* remainders = reinterpret_cast<Remainders*>(rows + input_bytes);
+  const auto prepare = [&](const Job& job, int64_t index, Workspace& workspace) {
+    const int64_t token = index / job.plan.piece_count(), piece = index % job.plan.piece_count();
+    uint8_t* row = rows + job.input_offset + token * job.plan.input_bytes();
+    job.plan.prepare_input(job.x.at(token), job.x.type, piece, row, remainders[job.first_piece + index],
                            workspace);
   };
-  preparations.run(jobs, prepare, input_values > kParallelValues);
+  preparations.run(jobs, prepare, input_values / pieces);
+  const std::vector<Remainder> listed = list_remainders(jobs, remainders);
   products.run(jobs, [&](const Job& job, int64_t task, Workspace& workspace) {
-    (is_direct(job) ? gemv_task : gemm_task)(job, inputs + job.input_offset, task, workspace);
+    const Inputs inputs{rows + job.input_offset, std::span(listed).subspan(job.first_remainder, job.remainder_count)};
+    (is_direct(job) ? gemv_task : gemm_task)(job, inputs, task, workspace);
   });
 }
 
@@ -281,7 +365,12 @@ void transposed_pass(std::span<Job> jobs) {
 
 }  // namespace
 
-void multiply(std::span<const Product> products, bool exact) { in_passes(products, exact, false, multiply_pass); }
-void multiply_transposed(std::span<const Product> products) { in_passes(products, true, true, transposed_pass); }
+void multiply(std::span<const Product> products, bool exact) {
+  with_threads([&] { in_passes(products, exact, false, multiply_pass); });
+}
+
+void multiply_transposed(std::span<const Product> products) {
+  with_threads([&] { in_passes(products, true, true, transposed_pass); });
+}
 
 }  // namespace packweight

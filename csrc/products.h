@@ -17,6 +17,18 @@ struct Product {
 // y = x W^T + bias for each product. Many at once, such as experts or q, k and v, cost one fork and join.
 void multiply(std::span<const Product> products, bool exact);
 
+// The same with a dense weight, in float32: y = scale * x W^T + bias, or with `adds`, y += scale * x W^T.
+struct DenseProduct {
+  Dense matrix;
+  Rows x, y;
+  int64_t tokens;
+  Rows bias = {};
+  float scale = 1;
+  bool adds = false;
+};
+
+void multiply_dense(std::span<const DenseProduct> products);
+
 // y = x W, always exact.
 void multiply_transposed(std::span<const Product> products);
 

@@ -103,7 +103,7 @@ struct IntegerCodes {
 };
 
 // The zero code that this instruction set wants signed values to be moved to.
-constexpr int zero_for(int reach) { return !kUnsignedCodes || (kSums16 && reach > kReachOf16BitSums) ? 0 : reach; }
+constexpr int zero_for(int reach) { return kUnsignedCodes ? reach : 0; }
 
 template <int Values, int Size, int Group, int Reach, bool Paired = false>
 using SignedCodes = IntegerCodes<Values, Size, Group, zero_for(Reach), Reach, false, Paired>;

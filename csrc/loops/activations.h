@@ -88,16 +88,20 @@ template <int Group, bool Paired>
 PW_INLINE F32 group_scales(const float* values, CodeShape shape) {
   constexpr int kVectors = Group / kLanes;
   // Two products must fit 16 bits. Sizes are compared as integers, which lets a NaN win and reach the output.
-  const int limit = kSums16 ? smaller(127, 32767 / (2 * (shape.zero + shape.reach))) : 127;
+  const bool by_pairs = fills_bytes(shape);
+  const int limit = kSums16 && !by_pairs ? smaller(127, 32767 / (2 * (shape.zero + shape.reach))) : 127;
   I32 peaks[kLanes];
   for (int group = 0; group < kLanes; ++group) {
     peaks[group] = I32(splat(1e-30f));
     PW_UNROLL for (int i = 0; i < kVectors; ++i) {
-      peaks[group] = larger(peaks[group], I32(magnitude(load<F32>(values + group * Group + i * kLanes))));
+      const F32 x = load<F32>(values + group * Group + i * kLanes);
+      peaks[group] = larger(peaks[group], I32(magnitude(x)));
+      // Against codes of up to 255, two neighbours fit if their sum is no larger than one of them may be.
+      if (by_pairs) peaks[group] = larger(peaks[group], I32(magnitude(x + permute<[](int i) { return i ^ 1; }>(x, x))));
     }
   }
   const F32 scales = F32(fold<kLanes>(peaks, Larger{})) * (1.0f / limit);
-  if (!kSums16 || fills_bytes(shape) || Group / 2 * limit * shape.reach <= 32767) return scales;
+  if (!kSums16 || by_pairs || Group / 2 * limit * shape.reach <= 32767) return scales;
 
   // The worst case would overflow a 16-bit sum, but a sum is at most reach * sum(|x|). Keeping that in range costs
   // ordinary activations less than one bit, and halves the multiplications.
@@ -135,7 +139,7 @@ void round_groups(const float* values, int64_t count, CodeShape shape, uint8_t* 
       word_sums[i] = U32(dot(Sum{}, splat(0x01010101u), codes[i]));
     }
     const Sum sums = Sum(fold<Group / 4>(word_sums, [](U32 a, U32 b) { return U32(Sum(a) + Sum(b)); }));
-    const U32 starts = U32(-sums * uint16_t(shape.zero));
+    const U32 starts = fills_bytes(shape) ? U32(-total(sums) * shape.zero) : U32(-sums * uint16_t(shape.zero));
     const F32 float_sums = to_float(total(sums)) * scales;
     for (int group = 0; group < smaller<int64_t>(left, kLanes); ++group) {
       std::memcpy(out[group].codes, reinterpret_cast<const char*>(codes) + group * Group, Group);

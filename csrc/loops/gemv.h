@@ -26,8 +26,8 @@ template <>
 struct GroupSum<true> {
   I32 sum;
 
-  PW_INLINE void start(const GroupFacts&, bool) { sum = I32{}; }
-  PW_INLINE void add(auto codes, U32 x) { sum = signed_dot(sum, codes, x); }
+  PW_INLINE void start(const GroupFacts& facts, bool has_zero) { sum = I32(splat(has_zero ? facts.start : 0)); }
+  PW_INLINE void add(auto codes, U32 x) { sum = wide_dot(sum, codes, x); }
   PW_INLINE F32 value() const { return to_float(sum); }
 };
 

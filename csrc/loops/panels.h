@@ -12,6 +12,8 @@ struct PanelGroup {
   F32 scale[kSlices], offset[kSlices];
 };
 
+static_assert(sizeof(PanelGroup<32>) == panel_bytes(32) && sizeof(PanelGroup<16>) == panel_bytes(16));
+
 template <class D>
 void unpack_integers(const Span& given, bool for_gemm, void* result) {
   constexpr int kGroup = D::kShape.group, kGroups = D::kValues / kGroup;

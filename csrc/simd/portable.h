@@ -64,10 +64,8 @@ PW_INLINE I32 total(Sum sum, I16 factors = I16{} + 1) {
   return ((I32(U32(sum) << 16) >> 16) + (I32(sum) >> 16)) * (I32(factors) >> 16);
 }
 
-// For codes that fill a signed byte. Only needed with kSums16.
-PW_INLINE I32 signed_dot(I32 sum, U32 codes, U32 x) {
-  return sum + total(low_signed(codes) * low_signed(x) + high_signed(codes) * high_signed(x));
-}
+// The same in 32 bits, for codes that fill a byte. Each two products must fit 16 bits. Only needed with kSums16.
+PW_INLINE I32 wide_dot(I32 sum, U32 codes, U32 x) { return sum + total(dot(Sum{}, codes, x)); }
 
 }  // namespace
 }  // namespace packweight

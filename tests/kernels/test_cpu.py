@@ -169,3 +169,16 @@ def test_damaged_tables_are_refused(section, value):
     matrix.section(section)[3] = value
     with pytest.raises(pw.PackweightError, match="weight's"):
         cpu.linear(torch.randn(1, 256), matrix, None, False)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 300])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if not random_matrix(kind, (1, 256)).layout.rotation])
+def test_large_outliers_cost_the_other_inputs_nothing(kind, tokens):
+    """Each outlier's own share of the result is taken out, as its weights are small in real models."""
+    matrix = random_matrix(kind, (37 if tokens == 5 else 48, columns_for(kind, 4608 if tokens == 1 else 1024)))
+    weight = decode(matrix).double()
+    x, outliers = torch.randn(tokens, weight.shape[1]), torch.zeros(tokens, weight.shape[1])
+    outliers[:, [3, 40, 700, -1]] = torch.tensor([100.0, -60, 150, 80])
+    tiled = tiling.arrange(matrix, True)
+    got = cpu.linear(x + outliers, tiled, None, False) - cpu.linear(outliers, tiled, None, False)
+    assert relative_error(got, x.double() @ weight.T) < FAST_TOLERANCE
