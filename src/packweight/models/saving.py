@@ -42,8 +42,8 @@ def save(
     """Writes a `.gguf` file, or a folder in the layout of the weights' own ecosystem. A failure changes nothing.
 
     `tokenizer` is saved along; by default it is the one that the model was loaded with.
-    `extended` keeps packed the HIGGS layers that transformers cannot load, in a form that only packweight reads;
-    otherwise they are stored dense, with a warning. A mix of HIGGS widths is always extended.
+    `extended` keeps packed the HIGGS and nf4 layers that transformers cannot run, in a form that only packweight
+    reads; otherwise they are stored dense, with a warning. A mix of HIGGS widths is always extended.
     `overwrite` allows replacing the model's own unquantized source, or files in a folder that holds no checkpoint.
     """
     if not isinstance(path, str | os.PathLike) or not isinstance(model_or_state, nn.Module | Mapping):

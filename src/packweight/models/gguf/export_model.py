@@ -20,7 +20,7 @@ from packweight.checkpoints.publishing import Output
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS
 from packweight.models.gguf.config import export_metadata
-from packweight.models.gguf.export_tokenizer import tokenizer_keys
+from packweight.models.gguf.export_tokenizer import export_tokenizer, tokenizer_keys
 from packweight.models.gguf.form import llama_form
 from packweight.models.gguf.generation import with_generation_config
 from packweight.models.gguf.weights import export_tensors
@@ -97,7 +97,12 @@ class ModelGGUFWriter:
             check_vocabulary(model)
         if tokenizer is not None or not hasattr(model, "gguf_keys"):
             keys = {key: value for key, value in keys.items() if not key.startswith(_TOKENIZER_KEYS)}
-            keys |= tokenizer_keys(self._config, origin.tokenizer() if tokenizer is None else tokenizer)
+            is_own = tokenizer is None  # which is left out, with a warning, if it cannot be stored
+            keys |= (
+                tokenizer_keys(self._config, origin.tokenizer())
+                if is_own
+                else export_tokenizer(tokenizer, self._config)
+            )
         elif generation is None or generation.to_dict() == origin.generation:
             return keys
         return with_generation_config(keys, generation, self._config)
@@ -119,6 +124,7 @@ class ModelGGUFWriter:
             elif not isinstance(current, PackedTensor) and not current.is_meta and current.numel() == stored.numel():
                 stored = stored.dequantize() if isinstance(stored, PackedTensor) else stored
                 untouched |= set(names) if torch.equal(stored.to(current).reshape(current.shape), current) else set()
+        self._derived = {name: tensor for name, tensor in self._derived.items() if name not in unused}
         untouched |= {
             name
             for name, tensor in self._derived.items()
