@@ -44,3 +44,13 @@ def small_benchmarks(monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each step that reaches the engine, the number of new tokens of each of its sequences."""
+    from packweight.engine.cpu import Executor
+
+    calls, step = [], Executor.step
+    monkeypatch.setattr(Executor, "step", lambda *args: calls.append(args[2]) or step(*args))
+    return calls

@@ -7,8 +7,8 @@ from support import DATA, encode, relative_error
 
 import packweight as pw
 from packweight.formats.decode import decode
-from packweight.formats.exl2 import unify, words
-from packweight.formats.exl2.groups import recover_groups
+from packweight.formats.exl2 import words
+from packweight.formats.exl2.groups import recover_groups, unify
 from packweight.formats.exl2.stored import from_stored, to_stored
 from packweight.formats.tiling import arrange
 

@@ -150,3 +150,45 @@ def test_a_whole_model_compiles_and_exports():
     exported = torch.export.export(model, (IDS,), {"use_cache": False}).module()
     for traced in (compiled, exported):
         assert relative_error(traced(IDS, use_cache=False).logits, expected) < 1e-5
+
+
+@pytest.mark.parametrize("scale", [3e5, 1e-7])
+def test_values_beyond_the_range_of_float16(scale):
+    model = tiny_model("llama", num_hidden_layers=2)
+    attention = model.model.layers[0].self_attn
+    for grown, shrunk in ((attention.v_proj, attention.o_proj), (attention.k_proj, attention.q_proj)):
+        grown.weight.mul_(scale)
+        shrunk.weight.div_(scale)
+    pw.quantize_model(model, "f32")
+
+    def through_both_kinds_of_cache():
+        cache = copy.deepcopy(model(IDS[:, :5]).past_key_values)
+        return model(IDS[:, 5:], past_key_values=cache).logits
+
+    check_paths_agree(through_both_kinds_of_cache)
+
+
+def test_a_shallow_copy_of_a_decoder_runs_its_own_layers():
+    decoder = used_model().model
+    before, twin = decoder(IDS).last_hidden_state, copy.copy(decoder)
+    twin._modules = {**twin._modules, "layers": twin.layers[:]}
+    twin.layers[1] = copy.deepcopy(twin.layers[1])
+    twin.layers[1].input_layernorm.weight.mul_(3)
+    assert torch.equal(decoder(IDS).last_hidden_state, before)
+    del decoder
+    assert pw.execution_path(twin).startswith("fused")
+    assert relative_error(twin(IDS).last_hidden_state, before) > 0.02
+
+
+def test_a_layer_that_is_held_apart_from_its_cache_follows_it():
+    model = used_model()
+    cache = model(IDS).past_key_values
+    layer = cache.layers[0]
+    model(IDS, past_key_values=cache)
+    layer.crop(-1)
+    assert (layer.get_seq_length(), cache.layers[1].keys.shape[2]) == (17, 18)
+
+
+def test_layer_types_that_the_family_ignores():
+    model = used_model(sliding_window=3, layer_types=["sliding_attention"] * 2)
+    check_paths_agree(lambda: model(IDS, use_cache=False).logits)

@@ -9,14 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from engine_models import ordinary, packed_model
 from safetensors.torch import load_file
 from support import DATA, relative_error
-from tiny_models import IDS, tiny_model
+from tiny_models import IDS
 from transformers import DynamicCache, StaticCache
 
 import packweight as pw
-from packweight.kernels import cpu, decoder_stack
-from packweight.models.fused.families import FAMILIES
+from packweight.architectures.families import FAMILIES
+from packweight.kernels import cpu
+from packweight.models.fused.cache import link_of
 
 pytestmark = [
     pytest.mark.usefixtures("no_gradients"),
@@ -25,46 +27,6 @@ pytestmark = [
 
 # With f32 weights neither path rounds activations, so only the float16 cache separates them.
 CACHE_TOLERANCE = 2e-3
-
-_SLIDING = {"sliding_window": 5}
-_ALTERNATING = {**_SLIDING, "layer_types": ["sliding_attention", "full_attention"]}
-CHANGES = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1},
-    "granitemoe": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1},
-    "qwen2": {**_ALTERNATING, "use_sliding_window": True},
-    "qwen3": {"head_dim": 20},
-    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": [0]},
-    "smollm3": {"no_rope_layer_interval": 2},
-    "mistral": _SLIDING,
-    "mixtral": _SLIDING,
-    "phi3": {**_SLIDING, "partial_rotary_factor": 0.5},
-    "gemma2": {**_ALTERNATING, "attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
-    "gemma3_text": _ALTERNATING,
-    "gpt_oss": {**_ALTERNATING, "swiglu_limit": 0.5},
-}
-
-
-def packed_model(family="llama", format="f32", **changes):
-    sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 16}
-    model = tiny_model(family, **sizes | CHANGES.get(family, {}) | changes)
-    for name, parameter in model.named_parameters():
-        if parameter.dim() == 1 and not name.endswith("bias"):
-            parameter.data += torch.randn_like(parameter) / 4
-    return pw.quantize_model(model, format)
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """One entry for each call that reached C++."""
-    calls, run = [], decoder_stack.DecoderStack.run
-    monkeypatch.setattr(decoder_stack.DecoderStack, "run", lambda *args: calls.append(1) or run(*args))
-    return calls
-
-
-def ordinary(call, *args, **kwargs):
-    with pw.fused_step(False):
-        return call(*args, **kwargs)
 
 
 def check_logits(model, *args, tolerance=CACHE_TOLERANCE, **kwargs):
@@ -77,13 +39,13 @@ def test_every_family_in_pieces_with_padding(family, steps):
     assert pw.execution_path(model) == f"fused step ({cpu.path()})"
     mask = torch.ones_like(ids)
     mask[0, :3] = 0
-    expected = ordinary(model, ids, attention_mask=mask).logits
+    expected = ordinary(model, ids, attention_mask=mask)[0]
     cache, pieces, done = DynamicCache(config=model.config), [], 0
     # The two paths take turns with one cache.
     for count, fused in [(19, True), (1, True), (2, False), (1, True), (3, True), (1, False), (3, True)]:
         with pw.fused_step(fused):
             output = model(ids[:, done : done + count], attention_mask=mask[:, : done + count], past_key_values=cache)
-        pieces.append(output.logits)
+        pieces.append(output[0])
         done += count
     assert len(steps) == 5
     assert relative_error(torch.cat(pieces, 1)[mask.bool()], expected[mask.bool()]) < CACHE_TOLERANCE
@@ -107,10 +69,21 @@ def test_every_kind_of_format(family, format, steps):
     assert len(steps) == 2
 
 
+@pytest.mark.parametrize("format", ["q4_0", "nf4", "higgs4", "exl2"])
+def test_packed_latent_attention_is_as_close_to_exact_as_the_modules(format, steps):
+    """The engine multiplies in another order, so it rounds other activations than the modules do."""
+    model = packed_model("deepseek_v3", format, first_k_dense_replace=2)
+    with pw.precision("exact"):
+        exact = model(IDS).logits
+    assert relative_error(model(IDS).logits, exact) < 1.3 * relative_error(ordinary(model, IDS).logits, exact)
+    assert steps
+
+
 @pytest.mark.parametrize("path", cpu.native.paths())
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "llama"])
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "llama", "qwen3_next", "granitemoehybrid", "deepseek_v3"])
 def test_long_inputs_on_every_path(family, path):
-    model, ids, before = packed_model(family, head_dim=80), torch.randint(3, 96, (3, 300)), cpu.path()
+    sizes = {} if family == "deepseek_v3" else {"head_dim": 80}
+    model, ids, before = packed_model(family, **sizes), torch.randint(3, 96, (3, 300)), cpu.path()
     cpu.native.use_path(path)
     try:
         output = model(ids[:, :1])
@@ -120,21 +93,6 @@ def test_long_inputs_on_every_path(family, path):
         check_logits(model, ids[:, :200], use_cache=False, logits_to_keep=1)
     finally:
         cpu.native.use_path(before)
-
-
-@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 3}, {"do_sample": True}])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_generate(family, options, steps):
-    model = packed_model(family)
-
-    def generate():
-        torch.manual_seed(1)
-        return model.generate(
-            IDS[:1].repeat(1, 2), max_new_tokens=8, min_new_tokens=8, repetition_penalty=1.2, **options
-        )
-
-    assert torch.equal(generate(), ordinary(generate))
-    assert steps
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -194,26 +152,15 @@ def test_only_a_model_has_a_path():
         pw.execution_path("model.gguf")
 
 
-def test_adapters_take_effect():
-    from peft import LoraConfig, get_peft_model
-
-    model = packed_model()
-    before = model(IDS).logits
-    adapted = get_peft_model(model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
-    assert "peft" in pw.execution_path(adapted)
-    assert relative_error(adapted(IDS).logits, before) > 0.02
-    assert torch.equal(adapted.unload()(IDS).logits, before)
-
-
 def test_cropping_keeps_the_buffer():
     model = packed_model()
     output = model(IDS)
     cache = output.past_key_values
-    buffer = cache.layers[0]._cache.buffer
+    buffer = link_of(cache).sequences[0].states[0].keys
     cache.crop(-4)
     assert cache.get_seq_length() == 5
     assert relative_error(model(IDS[:, 5:], past_key_values=cache).logits, output.logits[:, 5:]) < CACHE_TOLERANCE
-    assert cache.layers[0]._cache.buffer is buffer
+    assert link_of(cache).sequences[0].states[0].keys is buffer
 
 
 def test_a_cache_of_another_batch_size_is_refused():

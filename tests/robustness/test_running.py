@@ -16,8 +16,8 @@ from tiny_models import IDS, tiny_model
 from torch.utils.data import DataLoader
 
 import packweight as pw
+from packweight.engine.state import KeyValues
 from packweight.formats.synthetic import KINDS, random_matrix
-from packweight.models.fused import cache
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -72,18 +72,19 @@ def test_ctrl_c_stops_a_long_prompt_and_leaves_the_cache_whole(monkeypatch):
     model = pw.quantize_model(tiny_model("llama", num_hidden_layers=2), "q8_0").model
     held = model(IDS[:1]).past_key_values
     expected = model(IDS[1:], past_key_values=model(IDS[:1]).past_key_values).last_hidden_state
-    buffers, new_buffer = [], cache.new_buffer
+    buffers, empty = [], KeyValues.empty
 
-    def zeroed_buffer(*sizes):
-        buffers.append(new_buffer(*sizes).zero_())
-        return buffers[-1]
+    def zeroed(*sizes):
+        state = empty(*sizes)
+        buffers.append(state.keys.zero_())
+        return state
 
     def interrupt_once_it_runs(*_):
         if buffers and buffers[0][..., IDS.shape[1] :, :].any():
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(cache, "new_buffer", zeroed_buffer)
+    monkeypatch.setattr(KeyValues, "empty", zeroed)
     handler = signal.signal(signal.SIGVTALRM, interrupt_once_it_runs)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.01, 0.01)
     try:
@@ -92,7 +93,7 @@ def test_ctrl_c_stops_a_long_prompt_and_leaves_the_cache_whole(monkeypatch):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, handler)
-    assert not buffers[1][..., IDS.shape[1] :, :].any()  # the second layer was never reached
+    assert not buffers[0][:, 16384].any()  # the end of the prompt was never reached
     assert torch.equal(model(IDS[1:], past_key_values=held).last_hidden_state, expected)
 
 

@@ -12,7 +12,7 @@ import torch
 from packweight.errors import PackweightError
 
 VARIABLE = "PACKWEIGHT_KERNELS"
-CPU_PATHS = ("avx512", "avx2", "neon", "portable")
+CPU_PATHS = ("avx512", "avxvnni", "avx2", "neon", "portable")
 _CHOICES = ("reference", "triton", *CPU_PATHS)
 
 

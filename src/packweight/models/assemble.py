@@ -31,6 +31,7 @@ from packweight.tensor import PackedTensor
 State = dict[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 _NAMES_SHOWN = 8
+_BYTES_BETWEEN_TRIMS = 64 << 20
 
 
 class MisfitError(PackweightError):
@@ -55,7 +56,7 @@ def build_model(
     places = find_places(model)
     splitter = split(model) if split else None
     values: dict[str, Tensor] = {}
-    unexpected = []
+    unexpected, untrimmed = [], 0
     for name, tensor in _drain(state) if isinstance(state, dict) else state:
         if place := places.get(name):
             widened = place.tensor.is_floating_point() and stays_float32(model, name, dtype)
@@ -64,7 +65,11 @@ def build_model(
             values[name] = value_for(place, splitter.share(name, tensor) if splitter else tensor, kept_as, device)
         elif not is_disposable(model, name):
             unexpected.append(name)
+        untrimmed += tensor.nbytes
         del tensor
+        if untrimmed > _BYTES_BETWEEN_TRIMS:
+            untrimmed = 0
+            return_freed_memory()
     _tie(model, places, values)
     if (missing := [name for name in places if name not in values]) or unexpected:
         raise MisfitError(

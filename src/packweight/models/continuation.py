@@ -52,7 +52,12 @@ class Continuation:
         held = int(cache.get_seq_length())
         length = min(held, ids.shape[1] - 1)  # the last token must run, to give logits
         agreeing = int((ids[:, :length] == self._ids[:, :length]).all(dim=0).cumprod(dim=0).sum())
-        if 0 < agreeing < held:
+        from packweight.models.fused.cache import link_of  # it imports transformers
+
+        if link := link_of(cache):
+            agreeing = link.reachable(agreeing)
+            link.roll_back(agreeing)
+        elif 0 < agreeing < held:
             if not getattr(cache, "is_croppable", True):
                 return 0
             try:

@@ -1,8 +1,6 @@
 """What a model needs once it has gained or lost packed weights."""
 
-import functools
 import itertools
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +10,7 @@ from packweight.errors import PackweightError
 from packweight.models.adapters import support_adapters
 from packweight.models.experts import use_packed_experts
 from packweight.models.fused import use_fused_step
+from packweight.models.stand_ins import StandIn, install
 from packweight.tensor import PackedTensor
 
 
@@ -21,32 +20,27 @@ def equip(model: nn.Module) -> None:
     support_adapters(model)
     for module in model.modules():
         if hasattr(type(module), "get_memory_footprint"):
-            vars(module)["get_memory_footprint"] = functools.partial(memory_footprint, _same_contents(module))
+            install(module, PackedFootprint)
         # A peft model's own method saves the adapters alone.
         if hasattr(type(module), "save_pretrained") and not type(module).__module__.startswith("peft."):
             if _any_packed(module.parameters()):
-                vars(module).setdefault("save_pretrained", GuardedSave(module))
+                install(module, GuardedSave)
             elif isinstance(vars(module).get("save_pretrained"), GuardedSave):
                 del vars(module)["save_pretrained"]
 
 
-class GuardedSave:
+class GuardedSave(StandIn):
     """Stands in for `save_pretrained`, which would write the config before it met a packed weight and failed."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = weakref.ref(model)  # no cycle, so that dropping the model frees it at once
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return GuardedSave, (self._model(),)
+    name = "save_pretrained"
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        model: Any = self._model()
-        if model is not None:
-            in_diffusers = hasattr(model, "save_config")
-            only_adapters = not in_diffusers and getattr(model, "_hf_peft_config_loaded", False)
-            pickles = in_diffusers and options.get("safe_serialization") is False
-            if only_adapters or pickles or not _any_packed((options.get("state_dict") or model.state_dict()).values()):
-                return type(model).save_pretrained(model, *args, **options)
+        model = self.module
+        in_diffusers = hasattr(model, "save_config")
+        only_adapters = not in_diffusers and getattr(model, "_hf_peft_config_loaded", False)
+        pickles = in_diffusers and options.get("safe_serialization") is False
+        if only_adapters or pickles or not _any_packed((options.get("state_dict") or model.state_dict()).values()):
+            return self.__wrapped__(*args, **options)
         raise PackweightError(
             "save_pretrained cannot write packed weights; save the model with packweight.save, or call "
             "packweight.dequantize_model first"
@@ -63,8 +57,8 @@ def memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
     return sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in tensors)
 
 
-def _same_contents(model: nn.Module) -> nn.Module:
-    """A module that shares the model's tables. Referring to the model itself would keep it in memory after `del`."""
-    twin = nn.Module()
-    twin._modules, twin._parameters, twin._buffers = model._modules, model._parameters, model._buffers
-    return twin
+class PackedFootprint(StandIn):
+    name = "get_memory_footprint"
+
+    def __call__(self, return_buffers: bool = True) -> int:
+        return memory_footprint(self.module, return_buffers)

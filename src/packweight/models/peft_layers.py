@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from packweight.errors import PackweightError
 from packweight.models.parameters import standing_in
 from packweight.tensor import PackedTensor, writes
-from packweight.tensor.low_rank import LowRankSum, Update
+from packweight.tensor.low_rank import LowRankSum, Update, expert_update
 
 Method = Callable[..., Any]
 
@@ -57,13 +57,7 @@ def _activate_lora(stock: Method, layer: Any, active_adapters: list[str]) -> con
     updates = []
     for adapter in adapters:
         a, b, scale = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, layer.scaling[adapter]
-        if weight.dim() == 2:
-            updates.append(Update(b, a, scale))
-            continue
-        # The rows of A go expert by expert, but the columns of B go rank by rank.
-        experts = layer.num_experts
-        update = Update(b.unflatten(1, (-1, experts)).permute(2, 0, 1), a.unflatten(0, (experts, -1)), scale)
-        updates.append(update if getattr(layer, "_did_swap_in_out_features", False) else update.transposed())
+        updates.append(Update(b, a, scale) if weight.dim() == 2 else expert_update(layer, a, b, scale))
     return standing_in(base, {name: LowRankSum(weight, updates)})
 
 

@@ -23,6 +23,14 @@ class Update(NamedTuple):
         return Update(self.right.mT, self.left.mT, self.scale)
 
 
+def expert_update(layer: Any, a: Tensor, b: Tensor, scale: float) -> Update:
+    """The update that the factors of one of peft's adapters on a stack of experts stand for."""
+    # The rows of A go expert by expert, but the columns of B go rank by rank.
+    experts = layer.num_experts
+    update = Update(b.unflatten(1, (-1, experts)).permute(2, 0, 1), a.unflatten(0, (experts, -1)), scale)
+    return update if getattr(layer, "_did_swap_in_out_features", False) else update.transposed()
+
+
 class LowRankSum(Tensor):
     """What stands in for a packed parameter during the forward pass of an adapter that targets the parameter itself.
 

@@ -1,19 +1,20 @@
-"""Stands in for a decoder's forward method, and decides at each call which path serves it."""
+"""Stands in for a decoder's `forward` and a model's `generate`, and decides at each call which path serves it."""
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
 
+from packweight.architectures.families import FAMILIES, MULTIMODAL
 from packweight.errors import PackweightError
 from packweight.kernels.backends import backend_for
 from packweight.kernels.precision import is_exact
-from packweight.models.fused.families import FAMILIES
 from packweight.models.fused.watch import Watch
+from packweight.models.stand_ins import StandIn, install
 
 _enabled = ContextVar("packweight_fused", default=True)
 
@@ -34,8 +35,7 @@ def execution_path(model: nn.Module) -> str:
     """How the model would generate here and now: "fused step (...)", or "modules (...)" with the reason."""
     if not isinstance(model, nn.Module):
         raise PackweightError(f"execution_path takes a model, not a {type(model).__name__}")
-    forwards = (vars(module).get("forward") for module in model.modules())
-    forward = next((each for each in forwards if isinstance(each, FusedForward)), None)
+    forward = _fused_forward(model)
     obstacle = (_setting_obstacle() or forward.prepare()[0]) if forward else "the model has no fused step"
     return f"modules ({obstacle})" if obstacle else f"fused step ({backend_for('cpu').path()})"
 
@@ -43,11 +43,18 @@ def execution_path(model: nn.Module) -> str:
 def use_fused_step(model: nn.Module) -> None:
     """Call this when a model has gained packed weights. Other architectures are left alone."""
     for module in model.modules():
-        family = getattr(getattr(module, "config", None), "model_type", None)
-        stock = type(module).__module__.startswith("transformers.models.") and "forward" not in vars(module)
-        if stock and family in FAMILIES and {"embed_tokens", "layers", "norm", "rotary_emb"} == module._modules.keys():
-            forward = FusedForward(module)
-            vars(module).update(forward=forward, _replicate_for_data_parallel=forward.replicate)
+        if not type(module).__module__.startswith("transformers.models."):
+            continue
+        model_type, name = getattr(getattr(module, "config", None), "model_type", None), type(module).__name__
+        if model_type in FAMILIES and {"embed_tokens", "layers"} <= module._modules.keys():
+            install(module, FusedForward)
+        elif name.endswith(("ForCausalLM", "ForConditionalGeneration")) and model_type in (*FAMILIES, *MULTIMODAL):
+            install(module, FusedGenerate)
+
+
+def _fused_forward(model: nn.Module) -> "FusedForward | None":
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return next((each for each in forwards if isinstance(each, FusedForward)), None)
 
 
 def _setting_obstacle() -> str | None:
@@ -69,56 +76,37 @@ def _is_observed() -> bool:
     )
 
 
-class FusedForward:
-    def __init__(self, decoder: nn.Module) -> None:
-        self._decoder = weakref.ref(decoder)  # no cycle, so that dropping the model frees it at once
-        self._class: Any = type(decoder)
-        # The watch over what was described, and the step or the reason why there is none.
-        self._described: tuple[Watch, Any] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FusedForward, (self._decoder(),)
-
-    @property
-    def __wrapped__(self) -> Any:
-        """The stock method, for whoever inspects the signature."""
-        return self._class.forward.__get__(self._decoder())
+class FusedForward(StandIn):
+    name = "forward"
+    # The watch over what was described, and the step or the reason why there is none.
+    _described: tuple[Watch, Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        decoder: Any = self._decoder()
+        decoder = self.module
         if not torch.compiler.is_compiling() and not _is_observed() and not _setting_obstacle():
-            obstacle, step, _weights_in_use = self.prepare()
+            obstacle, step = self.prepare()
             if not obstacle and (result := step(decoder, args, kwargs)) is not None:
                 return result
         return self._class.forward(decoder, *args, **kwargs)
 
-    def replicate(self) -> nn.Module:
-        """nn.DataParallel copies a module's attributes, and this one would run the original in the replica's place."""
-        replica = self._class._replicate_for_data_parallel(self._decoder())
-        del replica._replicate_for_data_parallel
-        if vars(replica).get("forward") is self:
-            del replica.forward
-        return replica
-
-    def prepare(self) -> tuple[str | None, Any, Any]:
-        """Why the model cannot be served, or else its step and the weights that it reads."""
-        decoder: Any = self._decoder()
+    def prepare(self) -> tuple[str | None, Any]:
+        """Why the model cannot be served, or else its step."""
+        decoder = self.module
         if decoder.training:
-            return "the model is in training mode", None, None
-        if not getattr(getattr(decoder.norm, "weight", None), "is_cpu", True):
-            return "the weights are not on the CPU", None, None
+            return "the model is in training mode", None
+        if not getattr(next(decoder.layers.parameters(), None), "is_cpu", True):
+            return "the weights are not on the CPU", None
         if decoder.config._attn_implementation not in ("sdpa", "eager"):
-            return f"its attention is {decoder.config._attn_implementation}", None, None
-        watch, step = self._described or (None, None)
-        weights = watch.unchanged((decoder.layers, decoder.norm), decoder.config) if watch else None
-        if watch is None or weights is None:
-            watch, step = self._described = self._describe(decoder)
-            weights = watch.unchanged((decoder.layers, decoder.norm), decoder.config)
-        obstacle = step if isinstance(step, str) else "a module has a hook" if watch.has_hooks else None
-        return obstacle, step, weights
+            return f"its attention is {decoder.config._attn_implementation}", None
+        described = self._described
+        if described is None or not described[0].unchanged():
+            described = self._described = self._describe(decoder)
+        watch, step = described
+        return step if isinstance(step, str) else "a module has a hook" if watch.has_hooks else None, step
 
     def _describe(self, decoder: Any) -> tuple[Watch, Any]:
-        from packweight.kernels.decoder_stack import UnsupportedError
+        from packweight.engine.checks import UnsupportedError
+        from packweight.models.fused.describe import ENDS
         from packweight.models.fused.step import Step  # it imports transformers
 
         this = weakref.ref(self)
@@ -127,8 +115,26 @@ class FusedForward:
             if forward := this():
                 forward._described = None
 
-        watch = Watch((decoder.layers, decoder.norm), decoder.config, forget)
+        watch = Watch(decoder, [module for name, module in decoder.named_children() if name not in ENDS], forget)
         try:
             return watch, Step(decoder)
         except UnsupportedError as error:
             return watch, str(error)
+
+
+class FusedGenerate(StandIn):
+    name = "generate"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from packweight.engine.checks import UnsupportedError
+        from packweight.models.fused.generate import generate
+
+        model = self.module
+        with torch.no_grad():
+            usable = not torch.compiler.is_compiling() and not _is_observed() and not _setting_obstacle()
+            forward = _fused_forward(model) if usable else None
+            obstacle, step = forward.prepare() if forward else (True, None)
+            if forward and step and not obstacle:
+                with suppress(UnsupportedError):
+                    return generate(model, forward.module, step.executor, args, kwargs)
+        return self._class.generate(model, *args, **kwargs)
