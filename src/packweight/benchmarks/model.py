@@ -46,7 +46,7 @@ class OurSide:
         self._vocabulary = model.config.get_text_config().vocab_size
         self._continuation = Continuation(model)
         # A stop token that never comes keeps the cost of looking for one.
-        self._settings = {"do_sample": False, "eos_token_id": self._vocabulary, "pad_token_id": 0}
+        self._settings = {"do_sample": False, "eos_token_id": self._vocabulary, "pad_token_id": 0, **work.sampling}
         Continuation(model).generate(self._ids(1, 2), max_new_tokens=2, **self._settings)
 
     def _ids(self, batch: int, count: int) -> Tensor:
@@ -85,7 +85,7 @@ def bytes_per_step(model: "PreTrainedModel", work: Workload) -> float:
 def _cache_bytes(config: Any, layer: int, context: float) -> float:
     kind = config.layer_types[layer] if getattr(config, "layer_types", None) else "full_attention"
     config = layer_config(config, layer)
-    if kind == "linear_attention" or not hasattr(config, "num_attention_heads"):
+    if kind in ("linear_attention", "conv") or not hasattr(config, "num_attention_heads"):
         return 0
     if kind == "sliding_attention":
         context = min(context, getattr(config, "sliding_window", 0) or context)

@@ -1,6 +1,7 @@
 """The work that both sides of the model benchmark are given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -9,6 +10,7 @@ class Workload:
     new_tokens: int  # steps of generation
     depth: int  # tokens in each sequence's cache before generation
     batch: int  # sequences that generate together
+    sampling: dict[str, Any] = field(default_factory=dict)  # for `generate`. llama.cpp only decodes
 
     @property
     def longest(self) -> int:

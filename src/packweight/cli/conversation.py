@@ -33,8 +33,7 @@ class Conversation:
     ) -> None:
         model = loader.model(source)
         note(f"loaded in {loader.seconds:.1f} s; {describe_path(model)}")
-        if sampling.seed is not None:
-            torch.manual_seed(sampling.seed)
+        sampling.apply_seed()
         self._continuation = Continuation(model)
         self._tokenizer = tokenizer
         self._max_new_tokens = max_new_tokens

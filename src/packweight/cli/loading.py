@@ -1,5 +1,6 @@
 """From a command's arguments to a model that is ready to run."""
 
+import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,20 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _Format = Annotated[str | None, typer.Option("--format", help="Quantize while loading: q4_k_m, q8_0, nf4, higgs4, ...")]
+_Adapter = Annotated[str | None, typer.Option("--adapter", help="A folder with a LoRA that peft saved.")]
 _Fused = Annotated[bool, typer.Option("--fused/--no-fused", help="Use the fused decoder step where it applies.")]
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """torch and transformers make a million objects as they are imported, which the collector would scan many times."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # together, these move them to the oldest generation unscanned
+        gc.unfreeze()
+        gc.enable()
 
 
 @dataclass
@@ -29,6 +43,7 @@ class Loader:
 
     format: _Format = None
     bits: options.Bits = None
+    adapter: _Adapter = None
     device: options.Device = "cpu"
     dtype: options.Dtype = None
     threads: options.Threads = None
@@ -48,6 +63,7 @@ class Loader:
             self._paths[source] = locate(source, **options.hub_options(self.revision))
         return self._paths[source]
 
+    @_without_collections()
     def tokenizer(self, source: str) -> Any:
         path = self.checkpoint(source).path  # a wrong file fails before the slow imports
         return pw.load_tokenizer(path)
@@ -57,22 +73,26 @@ class Loader:
 
     def model(self, source: str) -> "PreTrainedModel":
         path = self._locate(source)
-        import transformers.modeling_utils
+        with _without_collections():
+            import transformers.modeling_utils
 
-        from packweight.models.placement import resolve_dtype
-        from packweight.quantizer.convert import load_quantized
+            from packweight.models.adapter_loading import load_adapter
+            from packweight.models.placement import resolve_dtype
+            from packweight.models.pretrained import from_pretrained
+            from packweight.quantizer.convert import load_quantized
 
         transformers.logging.disable_progress_bar()
         device = find_device(self.device)
         dtype = resolve_dtype(self.dtype, device)
-        load = pw.from_pretrained  # the first use imports it
         start = time.perf_counter()
         if self.format:
             model = load_quantized(open_checkpoint(path), self.format, self.bits, dtype, device)
         else:
-            model = load(path, dtype=dtype, device=device)
+            model = from_pretrained(path, dtype=dtype, device=device)
         if model.config.is_encoder_decoder or not model.can_generate():
             raise PackweightError(f"{source} is a {type(model).__name__}; this command needs a causal language model")
+        if self.adapter is not None:
+            load_adapter(model, self.adapter)
         self.seconds = time.perf_counter() - start
         return model
 

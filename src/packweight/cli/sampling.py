@@ -33,6 +33,12 @@ class Sampling:
     def _given(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
+    def apply_seed(self) -> None:
+        import torch
+
+        if self.seed is not None:
+            torch.manual_seed(self.seed)
+
     def arguments(self) -> dict[str, Any]:
         """For the model's `generate`. Decoding is greedy unless an option that shapes the sample is given."""
         shape, penalty = self._given("temperature", "top_k", "top_p", "min_p"), self._given("repetition_penalty")

@@ -13,6 +13,7 @@ from packweight.cli.bench.kernels import print_kernels, time_kernels
 from packweight.cli.bench.model import print_model, time_model
 from packweight.cli.loading import Loader, use_threads
 from packweight.cli.output import note, print_json
+from packweight.cli.sampling import Sampling
 from packweight.errors import PackweightError
 
 _MAX_BATCH = 256  # llama.cpp's limit on sequences
@@ -32,11 +33,14 @@ def bench(
     peer: Annotated[Path | None, typer.Option(help="The GGUF file for llama.cpp, if not SOURCE.")] = None,
     alone: Annotated[bool, typer.Option("--alone", help="Leave llama.cpp out.")] = False,
     json: options.Json = False,
+    sampling: Sampling,
     loader: Loader,
 ) -> None:
     """Time a model or the kernels, beside llama.cpp."""
-    if source is None and (loader.format or peer or depth or batch > 1):
-        raise PackweightError("--format, --peer, --depth and --batch are for a model; give a SOURCE")
+    if source is None and (loader.format or loader.adapter or peer or depth or batch > 1 or sampling != Sampling()):
+        raise PackweightError(
+            "--format, --adapter, --peer, --depth, --batch and sampling are for a model; give a SOURCE"
+        )
     if source is not None and (kernels or check or types):
         raise PackweightError("--kernels, --check and --types use synthetic weights; leave out the SOURCE")
     if alone and peer:
@@ -51,7 +55,8 @@ def bench(
             result, show = time_kernels(types, loader.device, with_peer, rounds), print_kernels
         else:
             peer_file = _peer_file(loader, source, peer) if with_peer else None
-            work = Workload(prompt_tokens, new_tokens, depth, batch)
+            sampling.apply_seed()
+            work = Workload(prompt_tokens, new_tokens, depth, batch, sampling.arguments())
             result, show = time_model(loader, source, peer_file, work, rounds), print_model
     (print_json if json else show)(result)
 

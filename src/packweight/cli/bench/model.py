@@ -14,7 +14,8 @@ def time_model(loader: Loader, source: str, peer_file: str | None, work: Workloa
     model = loader.model(source)
     with progress() as report:
         measured = measure_model(model, peer_file, work, rounds, report)
-    setting = {"source": source, "format": loader.format, "path": describe_path(model), "rounds": rounds}
+    setting: dict[str, Any] = {"source": source, "format": loader.format, "adapter": loader.adapter}
+    setting |= {"path": describe_path(model), "rounds": rounds}
     return setting | asdict(work) | {"load_seconds": loader.seconds} | measured
 
 
