@@ -24,7 +24,7 @@ test-peers: $(VENV)/.development
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --dist worksteal -m peers
 
 # Linux with GCC. The slow build has an environment of its own. Python itself leaks, and ASan needs libstdc++ early.
-SANITIZED_TESTS ?= tests/robustness tests/kernels/test_cpu.py tests/models/test_fused_step.py tests/formats
+SANITIZED_TESTS ?= tests/robustness tests/kernels/test_cpu.py tests/engine tests/models/test_fused_step.py tests/formats
 test-sanitized:
 	SKBUILD_CMAKE_DEFINE=PACKWEIGHT_SANITIZE=ON SKBUILD_CMAKE_BUILD_TYPE=Debug SKBUILD_BUILD_DIR=build/sanitized \
 	  $(MAKE) $(VENV)/sanitized/.development VENV=$(VENV)/sanitized

@@ -184,6 +184,14 @@ def test_the_embedding_for_each_layer_is_padded_to_the_vocabulary(format):
     assert torch.equal(padded.dequantize() if format else padded, torch.cat([values, values[:1].expand(4, -1)]))
 
 
+def test_a_loaded_gemma_3n_is_saved_again(tmp_path):
+    pw.save(random_model("gemma3n_text"), tmp_path / "first.gguf")
+    pw.save(pw.from_pretrained(tmp_path / "first.gguf"), tmp_path / "second.gguf")
+    first, second = (pw.load(tmp_path / name) for name in ("first.gguf", "second.gguf"))
+    assert first.keys() == second.keys()
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
 def rope(kind, base, **parameters):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": base, **parameters}}
 

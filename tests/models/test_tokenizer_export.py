@@ -262,6 +262,12 @@ def test_a_tokenizer_that_is_code_cannot_be_stored():
             assert tokenizer_keys(config, tokenizer) == {PREFIX + "model": "none"}
 
 
+def test_a_given_tokenizer_is_stored_or_refused(tmp_path):
+    with pytest.raises(pw.PackweightError, match="GGUF can"):
+        pw.save(tiny_model("llama"), tmp_path / "x.gguf", tokenizer=transformers.ByT5Tokenizer())
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_broken_tokenizer_is_not_taken_for_none(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path)
     (tmp_path / "tokenizer.json").write_text("{")
