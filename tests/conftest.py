@@ -1,6 +1,7 @@
 import pytest
 import torch
 from hypothesis import settings
+from support import plain_bitsandbytes
 
 import packweight as pw
 
@@ -20,8 +21,8 @@ def exact():
 
 
 @pytest.fixture
-def uncompiled_bitsandbytes():
-    with torch.compiler.set_stance("force_eager"):  # it would compile its kernels for each shape
+def bitsandbytes_as_reference():
+    with plain_bitsandbytes():
         yield
 
 

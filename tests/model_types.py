@@ -5,7 +5,6 @@ import copy
 import inspect
 import re
 
-import pytest
 import torch
 import transformers
 from model_type_changes import CHANGES
@@ -118,13 +117,8 @@ def tiny_model_of(task, model_type):
 
 
 def load_with_bitsandbytes(model_class, folder):
-    bitsandbytes = pytest.importorskip("bitsandbytes")
     stock, report = model_class.from_pretrained(folder, device_map="cpu", output_loading_info=True)
     assert not any(report.values())
-    # In eval mode, on some CPUs, bitsandbytes repacks its weights and computes in bfloat16.
-    for module in stock.modules():
-        if isinstance(module, bitsandbytes.nn.Linear4bit):
-            module.train()
     return stock
 
 

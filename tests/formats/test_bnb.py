@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import DATA, EXACT_TOLERANCE, relative_error
+from support import DATA, EXACT_TOLERANCE, plain_bitsandbytes, relative_error
 
 import packweight as pw
 from packweight.formats import bnb, nibbles, planar
@@ -27,7 +27,7 @@ def quant_state(tensors):
 def decoded_by_bitsandbytes(tensors):
     functional = pytest.importorskip("bitsandbytes.functional")
     fields = {key: tensor for key, tensor in tensors.items() if key.startswith("layer.weight.")}
-    with torch.compiler.set_stance("force_eager"):  # it would compile its decoder for each shape
+    with plain_bitsandbytes():
         return functional.dequantize_4bit(tensors["layer.weight"], functional.QuantState.from_dict(fields, "cpu"))
 
 

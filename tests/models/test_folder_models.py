@@ -149,7 +149,7 @@ def test_layers_that_an_ecosystem_cannot_hold_are_saved_dense_with_a_warning(tmp
     assert relative_error(logits(pw.from_pretrained(tmp_path)), logits(model)) < 5e-3
 
 
-@pytest.mark.usefixtures("uncompiled_bitsandbytes")
+@pytest.mark.usefixtures("bitsandbytes_as_reference")
 @pytest.mark.parametrize("width", [96, 43])
 @pytest.mark.parametrize("layout", ["single", "fused", "parameters"])
 def test_every_layout_of_bitsandbytes_experts_loads_packed(layout, width, tmp_path):
@@ -180,7 +180,7 @@ def test_every_layout_of_bitsandbytes_experts_loads_packed(layout, width, tmp_pa
         torch.testing.assert_close(stored_tensors(tmp_path / "again"), state, rtol=0, atol=0)
 
 
-@pytest.mark.usefixtures("uncompiled_bitsandbytes")
+@pytest.mark.usefixtures("bitsandbytes_as_reference")
 @pytest.mark.parametrize(("kind", "skip"), [("llama", []), ("phi3", ["o_proj"]), ("gpt2", [])])
 def test_stock_transformers_gives_our_nf4_logits(kind, skip, tmp_path):
     bitsandbytes = pytest.importorskip("bitsandbytes")
@@ -191,9 +191,6 @@ def test_stock_transformers_gives_our_nf4_logits(kind, skip, tmp_path):
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")
     packed = {f"{name}.weight" for name, m in stock.named_modules() if isinstance(m, bitsandbytes.nn.Linear4bit)}
     assert packed == formats(model).keys()
-    # In eval mode, on some CPUs, bitsandbytes repacks its weights and computes in bfloat16.
-    for name in packed:
-        stock.get_submodule(name.removesuffix(".weight")).train()
     assert relative_error(logits(stock), logits(model)) < 1e-4
 
 

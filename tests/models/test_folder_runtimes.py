@@ -12,7 +12,7 @@ from tiny_models import logits, packed_formats, tiny_model
 import packweight as pw
 from packweight.quantizer.convert import quantize_checkpoint
 
-pytestmark = pytest.mark.usefixtures("exact", "uncompiled_bitsandbytes")
+pytestmark = pytest.mark.usefixtures("exact", "bitsandbytes_as_reference")
 
 ORIGINAL = {"original_max_position_embeddings": 16}
 SCALINGS = {

@@ -16,7 +16,7 @@ SPECIAL = ("falcon_h1", "hrm_text", "t5", "mamba", "llama4_text", "rwkv", "llava
 SAMPLE = random.Random(0).sample(MODEL_TYPES, 8) + [case for case in MODEL_TYPES if case[1] in SPECIAL]
 CASES = [pytest.param(*case, marks=() if case in SAMPLE else pytest.mark.peers) for case in MODEL_TYPES]
 
-pytestmark = pytest.mark.usefixtures("exact", "uncompiled_bitsandbytes")
+pytestmark = pytest.mark.usefixtures("exact", "bitsandbytes_as_reference")
 
 
 def assert_same_outputs(got, expected, tolerance):

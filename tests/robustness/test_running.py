@@ -84,7 +84,7 @@ def test_ctrl_c_stops_a_long_prompt_and_leaves_the_cache_whole(monkeypatch):
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(KeyValues, "empty", zeroed)
+    monkeypatch.setattr(KeyValues, "empty", staticmethod(zeroed))
     handler = signal.signal(signal.SIGVTALRM, interrupt_once_it_runs)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.01, 0.01)
     try:
