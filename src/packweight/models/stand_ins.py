@@ -53,12 +53,8 @@ class _Reduce(StandIn):
 
     def __call__(self, protocol: int) -> tuple[Any, ...]:
         state = self.module.__getstate__()
-        kinds: list[Any] = [
-            type(value) for name, value in state.items() if isinstance(value, StandIn) and value.name == name
-        ]
-        for name in ("_replicate_for_data_parallel", *(kind.name for kind in kinds)):
-            state.pop(name, None)
-        return rebuild, (self._class, [kind for kind in kinds if kind is not _Reduce]), state
+        kinds = [type(each) for each in _remove_all(state) if not isinstance(each, _Reduce)]
+        return rebuild, (self._class, kinds), state
 
 
 def install(module: nn.Module, *kinds: type[StandIn]) -> None:
@@ -77,7 +73,7 @@ def rebuild(module_class: Any, kinds: list[type[StandIn]]) -> nn.Module:
     return module
 
 
-def _remove_all(attributes: dict[str, Any]) -> None:
+def _remove_all(attributes: dict[str, Any]) -> list[StandIn]:
     attributes.pop("_replicate_for_data_parallel", None)
-    for name in [name for name, value in attributes.items() if isinstance(value, StandIn) and value.name == name]:
-        del attributes[name]
+    names = [name for name, value in attributes.items() if isinstance(value, StandIn) and value.name == name]
+    return [attributes.pop(name) for name in names]

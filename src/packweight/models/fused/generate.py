@@ -93,7 +93,8 @@ class _Call:
     ) -> None:
         self._model, self._ids, self._config, self._inputs = model, ids, config, inputs
         self._cache_name = next((name for name in CACHE_NAMES if name in inputs), "")
-        self._cache: Any = inputs.get(self._cache_name)  # prepared by transformers
+        require(bool(self._cache_name), "it has no cache")
+        self._cache = inputs[self._cache_name]  # prepared by transformers
         usual = (self._cache_name, "attention_mask", "position_ids", "use_cache", "logits_to_keep")
         more = {name: value for name, value in inputs.items() if name not in usual and not _is_blank(name, value)}
         require(all(name.startswith(_PROMPT_INPUTS) for name in more), "the model gets further inputs")
