@@ -60,7 +60,8 @@ class _Reduce(StandIn):
 def install(module: nn.Module, *kinds: type[StandIn]) -> None:
     """A method that the user has replaced is left alone."""
     attributes = vars(module)
-    for kind in (*kinds, _Reduce):
+    kinds += (_Reduce,)
+    for kind in kinds:
         if kind.name not in attributes:
             attributes[kind.name] = stand_in = kind(module)
             attributes["_replicate_for_data_parallel"] = stand_in.replicate
