@@ -98,8 +98,7 @@ void Plan::prepare_input(const void* x, Float type, int64_t piece, uint8_t* resu
   const int64_t first = piece * piece_columns_, end = std::min(first + piece_columns_, layout.stored_columns);
   const int64_t given = std::clamp<int64_t>(layout.columns - first, 0, end - first);
   const auto byte_at = [&](int64_t column) { return input_bytes_ * column / layout.stored_columns; };
-  for (int64_t at = byte_at(first), stop = byte_at(end); at < stop; at += 64)
-    prefetch_to_write(result + at);
+  for (int64_t at = byte_at(first), stop = byte_at(end); at < stop; at += 64) prefetch_to_write(result + at);
   float* values =
       rounds_inputs_ ? workspace.row.get<float>(end - first + kRowSlack) : reinterpret_cast<float*>(result) + first;
   if (layout.order >= 0) {
@@ -179,7 +178,8 @@ void Plan::round_remainders(const float* values, int64_t first, int64_t end, con
     std::fill_n(lost + count * size, kRowSlack, 0.0f);
     alignas(4) uint8_t again[Remainders::kMost * sizeof ones->rounded];
     isa.round_activations(lost, count * size, shape, again);
-    for (int i = 0, bytes = rounded_bytes(size, size); i < count; ++i) std::copy_n(again + i * bytes, bytes, ones[i].rounded);
+    for (int i = 0, bytes = rounded_bytes(size, size); i < count; ++i)
+      std::copy_n(again + i * bytes, bytes, ones[i].rounded);
     remainders.count += count;
   }
 }

@@ -87,8 +87,8 @@ Upcoming after(const Plan& plan, const Run& run, int64_t tile, int64_t first_til
 }
 
 // y = sums[tile][token][16] * unit + bias
-void write_outputs(const Job& job, const float* sums, int64_t tile_stride, int64_t first_tile, int64_t tiles, int64_t first_token,
-                   int64_t tokens) {
+void write_outputs(const Job& job, const float* sums, int64_t tile_stride, int64_t first_tile, int64_t tiles,
+                   int64_t first_token, int64_t tokens) {
   constexpr int64_t kTokensAhead = 8;
   const Kernels& isa = job.plan.isa;
   const int64_t first_row = first_tile * kTileRows,
@@ -139,7 +139,8 @@ struct RemainderBlock {
   alignas(4) uint8_t x[rounded_bytes(kFloatPanelColumns, 16)];
 };
 
-std::span<const RemainderBlock> remainder_blocks(const Plan& plan, std::span<const Remainder> remainders, Scratch& scratch) {
+std::span<const RemainderBlock> remainder_blocks(const Plan& plan, std::span<const Remainder> remainders,
+                                                 Scratch& scratch) {
   RemainderBlock* const blocks = scratch.get<RemainderBlock>(remainders.size());
   size_t count = 0;
   for (const Remainder& one : remainders) {
@@ -172,7 +173,7 @@ void gemv_task(const Job& job, Inputs inputs, int64_t task, Workspace& workspace
   Span spans[kStreams];
   int64_t own[kStreams];
   for (int64_t i = 0; i < count; ++i) {
-    float(&sums)[kStreams][kTileRows] = results[i];
+    float (&sums)[kStreams][kTileRows] = results[i];
     for (const Run& run : plan.runs()) {
       for (int stream = 0; stream < kStreams; ++stream) {
         const int64_t tile = std::min(stream * part + first + i, tiles - 1);
@@ -190,7 +191,8 @@ void gemv_task(const Job& job, Inputs inputs, int64_t task, Workspace& workspace
       Span parts[kStreams];
       for (int stream = 0; stream < kStreams; ++stream) {
         const int size = run->decoder->block_values;
-        Span& part = parts[stream] = is_regular ? spans[stream] : plan.span(own[stream], *run, column, size, workspace, stream);
+        Span& part = parts[stream] =
+            is_regular ? spans[stream] : plan.span(own[stream], *run, column, size, workspace, stream);
         if (is_regular) part.blocks += kTileRows * row_offset, part.column = column, part.columns = size;
       }
       run->decoder->gemv(parts, x, sums[0]);
@@ -215,7 +217,9 @@ void gemm_task(const Job& job, Inputs inputs, int64_t task, Workspace& workspace
     const Decoder& decoder = *run.decoder;
     for (int64_t done = 0; done < run.columns; done += step) {
       const int64_t column = run.column + done, columns = std::min(step, run.columns - done);
-      const auto from = [&](int64_t at) { return std::ranges::lower_bound(inputs.remainders, at, {}, &Remainder::column); };
+      const auto from = [&](int64_t at) {
+        return std::ranges::lower_bound(inputs.remainders, at, {}, &Remainder::column);
+      };
       const std::span remainders(from(column), from(column + columns));
       for (int64_t tile = first_tile; tile < first_tile + tiles; ++tile) {
         const Span span = plan.span(tile, run, column, columns, workspace);
@@ -251,7 +255,8 @@ std::vector<Remainder> list_remainders(std::span<Job> jobs, const Remainders* of
     job.first_remainder = job.twin ? job.twin->first_remainder : std::ssize(listed);
     for (int64_t index = 0, pieces = job.plan.piece_count(); !job.twin && index < job.tokens * pieces; ++index) {
       const Remainders& own = of_pieces[job.first_piece + index];
-      for (const Remainders::One& one : std::span(own.each, own.count)) listed.push_back({one, int32_t(index / pieces)});
+      for (const Remainders::One& one : std::span(own.each, own.count))
+        listed.push_back({one, int32_t(index / pieces)});
     }
     job.remainder_count = job.twin ? job.twin->remainder_count : std::ssize(listed) - job.first_remainder;
     if (!job.twin) std::ranges::sort(std::span(listed).subspan(job.first_remainder), {}, &Remainder::column);
@@ -287,8 +292,7 @@ void multiply_pass(std::span<Job> jobs) {
   const auto prepare = [&](const Job& job, int64_t index, Workspace& workspace) {
     const int64_t token = index / job.plan.piece_count(), piece = index % job.plan.piece_count();
     uint8_t* row = rows + job.input_offset + token * job.plan.input_bytes();
-    job.plan.prepare_input(job.x.at(token), job.x.type, piece, row, remainders[job.first_piece + index],
-                           workspace);
+    job.plan.prepare_input(job.x.at(token), job.x.type, piece, row, remainders[job.first_piece + index], workspace);
   };
   preparations.run(jobs, prepare, input_values / pieces);
   const std::vector<Remainder> listed = list_remainders(jobs, remainders);
