@@ -89,6 +89,7 @@ extern constinit const Kernels PW_ISA{
     .name = PW_STRING(PW_ISA),
     .decoders = kDecoders,
     .layers = layers::PW_ISA,
+    .streams = kStreams,
     .to_floats = to_floats,
     .from_floats = from_floats,
     .rotate = rotate,

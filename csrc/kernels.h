@@ -47,19 +47,21 @@ struct Upcoming {
   int64_t count;
 };
 
-// Hardware prefetchers stop at page boundaries and keep too few lines in flight for one core to draw its share of
-// the bandwidth, so the loops ask for their bytes this far ahead.
-constexpr int kPrefetchDistance = 256;
-
-// One core draws 10 to 20% more bandwidth from four places in memory than from one, and less again from eight.
-constexpr int kStreams = 4;
+// How one token's loop reads memory. Hardware prefetchers stop at page boundaries and keep too few lines in flight for
+// one core to draw its share of the bandwidth.
+struct Streams {
+  static constexpr int kMost = 4;
+  int count;     // of places that are read at once
+  int distance;  // in bytes past the next block, at which each is prefetched
+};
 
 // Sums are [token][16], and every loop adds to them.
 struct Decoder {
   const char* name;
   int block_values, block_bytes;
   CodeShape shape;
-  // One token (rounded, or floats for a float type) times the same columns of kStreams tiles. Sums are [stream][16].
+  // One token (rounded, or floats for a float type) times the same columns of each stream's tile. Sums are
+  // [stream][16].
   void (*gemv)(const Span* spans, const void* x, float* sums);
   // Into a panel that `gemm` or Kernels::expand reads. Float types write [column][16] floats.
   void (*unpack)(const Span& span, bool for_gemm, void* panel);
@@ -77,6 +79,7 @@ struct Kernels {
   const char* name;
   std::span<const Decoder> decoders;
   const LayerKernels& layers;
+  Streams streams;
 
   void (*to_floats)(const void* source, Float type, int64_t count, float* result);
   void (*from_floats)(const float* source, Float type, int64_t count, void* result);

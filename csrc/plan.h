@@ -36,7 +36,7 @@ struct Remainders {
 struct Workspace {
   alignas(64) uint8_t codes[40 << 10];
   alignas(64) float floats[kFloatPanelColumns * kTileRows];
-  Scratch tiles[kStreams], scales[kStreams], row, other_row, sums, panels;
+  Scratch tiles[Streams::kMost], scales[Streams::kMost], row, other_row, sums, panels;
 
   static Workspace& mine();
 };

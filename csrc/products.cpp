@@ -117,7 +117,7 @@ bool is_direct(const Job& job) {
 // The GEMV's own prefetching runs on into the next tile's header, and so falls short of the blocks behind that.
 void prefetch_past_next_header(const Plan& plan, int64_t tile, const Run& run) {
   const uint8_t* next = plan.matrix.rows + (tile + 1) * kTileRows * plan.layout.row_bytes;
-  const int64_t ahead = kTileRows * run.decoder->block_bytes + kPrefetchDistance;
+  const int64_t ahead = kTileRows * run.decoder->block_bytes + plan.isa.streams.distance;
   for (int64_t at = 0; at <= kTileRows * plan.layout.header_bytes; at += 64)
     __builtin_prefetch(next + ahead + at, 0, 1);
 }
@@ -157,25 +157,26 @@ std::span<const RemainderBlock> remainder_blocks(const Plan& plan, std::span<con
   return {blocks, count};
 }
 
-// The matrix is cut into kStreams parts, and a task takes the same tiles of each.
+// The matrix is cut into a part for each stream, and a task takes the same tiles of each.
 void gemv_task(const Job& job, Inputs inputs, int64_t task, Workspace& workspace) {
   const Plan& plan = job.plan;
-  const int64_t tiles = job.matrix.tile_count(), part = ceil_div(tiles, kStreams);
+  const int streams = plan.isa.streams.count;
+  const int64_t tiles = job.matrix.tile_count(), part = ceil_div(tiles, streams);
   const int64_t first = task * job.task_tiles, count = std::min(job.task_tiles, part - first);
   for (int64_t tile = first; tile < tiles; tile += part) {
     for (int64_t i = 0; i < count; ++i) prefetch_to_write(job.y.at(0, (tile + i) * kTileRows));
   }
-  alignas(64) float results[kMostTaskTiles][kStreams][kTileRows];
+  alignas(64) float results[kMostTaskTiles][Streams::kMost][kTileRows];
   std::memset(results, 0, count * sizeof *results);
   // Short rows would feel the cost of finding each span anew.
   const bool is_regular = plan.runs().size() == 1 && !plan.layout.header_bytes && job.matrix.is_interleaved(tiles - 1);
   const auto blocks = remainder_blocks(plan, inputs.remainders, workspace.panels);
-  Span spans[kStreams];
-  int64_t own[kStreams];
+  Span spans[Streams::kMost];
+  int64_t own[Streams::kMost];
   for (int64_t i = 0; i < count; ++i) {
-    float (&sums)[kStreams][kTileRows] = results[i];
+    float (&sums)[Streams::kMost][kTileRows] = results[i];
     for (const Run& run : plan.runs()) {
-      for (int stream = 0; stream < kStreams; ++stream) {
+      for (int stream = 0; stream < streams; ++stream) {
         const int64_t tile = std::min(stream * part + first + i, tiles - 1);
         if (is_regular && i) {
           spans[stream].blocks += (tile - own[stream]) * kTileRows * plan.layout.row_bytes;
@@ -188,8 +189,8 @@ void gemv_task(const Job& job, Inputs inputs, int64_t task, Workspace& workspace
       run.decoder->gemv(spans, inputs.rows + run.input_offset, sums[0]);
     }
     for (const auto& [run, column, row_offset, x] : blocks) {
-      Span parts[kStreams];
-      for (int stream = 0; stream < kStreams; ++stream) {
+      Span parts[Streams::kMost];
+      for (int stream = 0; stream < streams; ++stream) {
         const int size = run->decoder->block_values;
         Span& part = parts[stream] =
             is_regular ? spans[stream] : plan.span(own[stream], *run, column, size, workspace, stream);
@@ -198,8 +199,8 @@ void gemv_task(const Job& job, Inputs inputs, int64_t task, Workspace& workspace
       run->decoder->gemv(parts, x, sums[0]);
     }
   }
-  for (int64_t stream = 0, tile = first; stream < kStreams && tile < tiles; ++stream, tile += part) {
-    write_outputs(job, results[0][stream], kStreams, tile, count, 0, 1);
+  for (int64_t stream = 0, tile = first; stream < streams && tile < tiles; ++stream, tile += part) {
+    write_outputs(job, results[0][stream], Streams::kMost, tile, count, 0, 1);
   }
 }
 
@@ -280,8 +281,9 @@ void multiply_pass(std::span<Job> jobs) {
     pieces = preparations.total();
     if (!twin) input_bytes += job.tokens * job.plan.input_bytes(), input_values += job.tokens * job.plan.layout.columns;
     if (is_direct(job)) {  // tasks of about 128 KB, small enough to even out the threads' ends
-      job.task_tiles = std::clamp<int64_t>(8192 / kStreams / job.plan.layout.row_bytes, 1, kMostTaskTiles);
-      products.add(ceil_div(job.matrix.tile_count(), kStreams * job.task_tiles));
+      const int streams = job.plan.isa.streams.count;
+      job.task_tiles = std::clamp<int64_t>(8192 / streams / job.plan.layout.row_bytes, 1, kMostTaskTiles);
+      products.add(ceil_div(job.matrix.tile_count(), streams * job.task_tiles));
     } else {
       job.task_tiles = tiles_for_balance, job.task_tokens = share_of(job.tokens, 1);
       products.add(ceil_div(job.matrix.tile_count(), job.task_tiles) * ceil_div(job.tokens, job.task_tokens));

@@ -16,8 +16,8 @@ PW_INLINE void in_batches(int64_t first, int64_t tokens, auto run) {
 // sums[token] += panel[k] * x[token * token_stride + k * depth_stride], for k below depth.
 // Inlined, it would lose some of its sums' registers to its caller.
 template <int Tokens>
-__attribute__((noinline)) void float_batch(const F32* panel, int64_t depth, const float* x, int64_t token_stride, int64_t depth_stride,
-                           F32* sums) {
+__attribute__((noinline)) void float_batch(const F32* panel, int64_t depth, const float* x, int64_t token_stride,
+                                           int64_t depth_stride, F32* sums) {
   constexpr int kChains = Tokens * kSlices > 4 ? 1 : 4 / Tokens;  // few tokens alone cannot hide the latency of an FMA
   F32 totals[kChains][Tokens][kSlices] = {};
   const auto step = [&](int64_t k, int chain) PW_INLINE_LAMBDA {

@@ -6,6 +6,9 @@
 namespace packweight {
 namespace {
 
+// On Zen 3, four streams draw 10 to 20% more than one. On Zen 4, with AVX-512, two draw that much more than four.
+constexpr Streams kStreams = kLanes == 16 ? Streams{2, 1536} : Streams{4, 256};
+
 template <int Group>
 struct RoundedGroup {
   uint32_t codes[Group / 4];
@@ -43,7 +46,7 @@ PW_INLINE F32 centred_offset(const Block& block, int v, F32 scale) {
 template <class D, int Parts>
 PW_INLINE void prefetch_part(const uint8_t* block, int part) {
   constexpr int kSize = kTileRows * D::kBytes;
-  const uint8_t* start = block + kSize + kPrefetchDistance + part * (kSize / Parts);
+  const uint8_t* start = block + kSize + kStreams.distance + part * (kSize / Parts);
   constexpr int kLines = ceil_div(kSize / Parts, 64);
   PW_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(start + 64 * line, 0, 1);
 }
@@ -52,14 +55,14 @@ PW_INLINE void prefetch_part(const uint8_t* block, int part) {
 // prefetch(part) keeps all of them flowing.
 template <class D, int Parts>
 PW_INLINE void for_each_block(const Span* spans, float* sums, auto add) {
-  F32 totals[kStreams][kSlices];
+  F32 totals[kStreams.count][kSlices];
   std::memcpy(totals, sums, sizeof totals);
   int64_t offset = 0;
   for (int64_t done = 0; done < spans->columns; done += D::kValues, offset += kTileRows * D::kBytes) {
-    for (int stream = 0; stream < rolled(kStreams); ++stream) {
+    for (int stream = 0; stream < rolled(kStreams.count); ++stream) {
       const auto prefetch = [&](int part) PW_INLINE_LAMBDA {
-        PW_UNROLL for (int each = 0; each < kStreams; ++each) {
-          prefetch_part<D, kStreams * Parts>(spans[each].blocks + offset, stream * Parts + part);
+        PW_UNROLL for (int each = 0; each < kStreams.count; ++each) {
+          prefetch_part<D, kStreams.count * Parts>(spans[each].blocks + offset, stream * Parts + part);
         }
       };
       const Span& span = spans[stream];

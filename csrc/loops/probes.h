@@ -12,7 +12,7 @@ uint32_t read_memory(const uint8_t* bytes, int64_t count) {
   for (int64_t done = 0; done < count / 4; done += 64) {
     PW_UNROLL for (int stream = 0; stream < 4; ++stream) {
       const uint8_t* line = bytes + stream * (count / 4) + done;
-      __builtin_prefetch(line + 2 * kPrefetchDistance, 0, 1);
+      __builtin_prefetch(line + 512, 0, 1);
       PW_UNROLL for (int i = 0; i < 64; i += sizeof sum) sum ^= load<U32>(line + i);
     }
   }

@@ -32,7 +32,9 @@ PW_INLINE void pass_over_state(const Recurrence& r, int64_t read_at, F32* __rest
   F32* state = reinterpret_cast<F32*>(r.state);
   F32 known[kStateVectors] = {}, sums[kStateVectors] = {};
   for (int row = 0, rows = r.key_size; row < rows; ++row, state += kStateVectors) {
-    if (!Writes) __builtin_prefetch(state + kAhead * kStateVectors, 1), __builtin_prefetch(state + kAhead * kStateVectors + kStateVectors / 2, 1);
+    if (!Writes)
+      __builtin_prefetch(state + kAhead * kStateVectors, 1),
+          __builtin_prefetch(state + kAhead * kStateVectors + kStateVectors / 2, 1);
     const F32 old_key = splat(written[row]), key = Reads ? splat(k[row]) : F32{}, query = Reads ? splat(q[row]) : F32{};
     PW_UNROLL for (int j = 0; j < kStateVectors; ++j) {
       F32 value = load<F32>(state + j);
@@ -48,7 +50,8 @@ void recur(const Recurrence& r) {
   F32 change[kStateVectors] = {}, out[kStateVectors];
   for (int64_t token = 0, at = 0; token < r.tokens; ++token, at += r.stride) {
     const int64_t later = at + 2 * r.stride;
-    for (int i = 0; i < r.key_size; i += 16) __builtin_prefetch(r.queries + later + i), __builtin_prefetch(r.keys + later + i);
+    for (int i = 0; i < r.key_size; i += 16)
+      __builtin_prefetch(r.queries + later + i), __builtin_prefetch(r.keys + later + i);
     for (const float* each : {r.values, r.values + 16, r.decays, r.rates}) __builtin_prefetch(each + later);
     token ? pass_over_state<true, true>(r, at, change, out) : pass_over_state<false, true>(r, at, change, out);
     const float *q = r.queries + at, *k = r.keys + at, decay = r.decays[at], rate = r.rates[at];
