@@ -192,3 +192,9 @@ def test_a_layer_that_is_held_apart_from_its_cache_follows_it():
 def test_layer_types_that_the_family_ignores():
     model = used_model(sliding_window=3, layer_types=["sliding_attention"] * 2)
     check_paths_agree(lambda: model(IDS, use_cache=False).logits)
+
+
+def test_modules_that_have_been_renamed_are_left_to_transformers():
+    model = pw.quantize_model(tiny_model("llama"), "q8_0")
+    model.model.final_norm = model.model._modules.pop("norm")
+    assert pw.execution_path(model).startswith("modules (its modules are not as the engine knows them")

@@ -24,7 +24,7 @@ from packweight.models.fused.mixers import read_mixer
 from packweight.models.fused.reader import Reader, check_modules, child
 
 # A step calls these modules, or else `describe_ends` reads them.
-ENDS = ("embed_tokens", "embed_tokens_per_layer", "rotary_emb")
+ENDS = ("embed_tokens", "embed_tokens_per_layer", "rotary_emb", "pos_emb")
 
 
 def describe(decoder: Any) -> Decoder:
@@ -49,16 +49,20 @@ def describe(decoder: Any) -> Decoder:
     return description
 
 
+def rotary_module(decoder: Any) -> Any:
+    return decoder.pos_emb if hasattr(decoder, "pos_emb") else decoder.rotary_emb  # LFM2's mixtures, in 5.17
+
+
 def rotary_kinds(decoder: Any) -> list[tuple[str, ...]]:
     """The rotary module's further arguments, for each table that a step needs."""
-    if decoder.rotary_emb is None:
+    if rotary_module(decoder) is None:
         return []
     by_type = FAMILIES[decoder.config.model_type].rotary_by_layer_type
     return [(kind,) for kind in sorted(set(decoder.config.layer_types))] if by_type else [()]
 
 
 def _rotary_value(decoder: Any, kind: tuple[str, ...], name: str) -> Any:
-    value = getattr(decoder.rotary_emb, "_".join((*kind, name)), None)
+    value = getattr(rotary_module(decoder), "_".join((*kind, name)), None)
     require(value is not None, f"its rotary module has no {name}")
     return value
 
@@ -128,7 +132,7 @@ def describe_ends(model: Any, decoder: Any, last_position: int) -> Ends:
         wrapper = MULTIMODAL.get(model.config.model_type)
         require(wrapper and scale == 1 and (wrapper.caps_logits or not softcap), "the model has a head of its own")
     check_modules(model.lm_head, "lm_head", home)
-    require(type(decoder.rotary_emb).__module__ in (home, "builtins"), "the rotary module is not the stock one")
+    require(type(rotary_module(decoder)).__module__ in (home, "builtins"), "the rotary module is not the stock one")
     per_layer = child(decoder, "embed_tokens_per_layer")
     return Ends(
         embedding=_embedding(reader, decoder.embed_tokens, home),
@@ -148,7 +152,7 @@ def _embedding(reader: Reader, module: Any, home: str) -> Embedding:
 
 
 def _rotary(decoder: Any, kind: tuple[str, ...], last_position: int) -> Rotary:
-    module = decoder.rotary_emb
+    module = rotary_module(decoder)
     rope_type, settings = module.rope_type, module.config.rope_parameters
     if kind:
         rope_type, settings = rope_type[kind[0]], settings[kind[0]]

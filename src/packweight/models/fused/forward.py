@@ -120,6 +120,8 @@ class FusedForward(StandIn):
             return watch, Step(decoder)
         except UnsupportedError as error:
             return watch, str(error)
+        except AttributeError as error:
+            return watch, f"its modules are not as the engine knows them: {error}"
 
 
 class FusedGenerate(StandIn):

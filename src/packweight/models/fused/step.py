@@ -15,7 +15,7 @@ from packweight.engine.cpu import Executor
 from packweight.engine.sequence import Sequence
 from packweight.kernels import COMPUTE_DTYPES
 from packweight.models.fused.cache import is_served, linked
-from packweight.models.fused.describe import describe, rotary_kinds
+from packweight.models.fused.describe import describe, rotary_kinds, rotary_module
 from packweight.models.fused.masks import padding_of
 
 _INPUTS = ("input_ids", "inputs_embeds", "position_ids", "per_layer_inputs")
@@ -68,7 +68,7 @@ class Step:
             if self.executor.decoder.layer_inputs:
                 per_layer = _layer_embeddings(decoder, ids, embeddings)
         dtype, embeddings = embeddings.dtype, embeddings.float()
-        tables = [self._angles(decoder.rotary_emb(embeddings, positions, *kind)) for kind in self._rotary_kinds]
+        tables = [self._angles(rotary_module(decoder)(embeddings, positions, *kind)) for kind in self._rotary_kinds]
         rows = [embeddings, *(table.expand(batch, -1, -1) for table in tables)]
         rows += [] if per_layer is None else [per_layer.flatten(2)]
 
