@@ -124,42 +124,60 @@ void Plan::prepare_input(const void* x, Float type, int64_t piece, uint8_t* resu
   round_remainders(values, first, end, result, remainders);
 }
 
-// The square of a group's scale measures its rounding error. The few largest get a second rounding, for as long as they
-// raise the error to more than twice what the others alone would give.
+namespace {
+
+struct Group {
+  float scale;
+  int32_t run, column;
+
+  double error() const { return double(scale) * scale; }  // of its rounding, squared
+};
+
+// Moves to the front the groups that get a second rounding, and returns how many they are. The few largest get one for
+// as long as they more than double the others' error. Further ones, which cost time, get one only where the error would
+// otherwise be several times that of the median group.
+int choose_outliers(std::span<Group> groups) {
+  constexpr double kMostGrowth = 4, kMostOverMedian = 8;
+  const int count = int(groups.size()), most = std::min(Remainders::kMost, count / 2), few = std::min(8, most);
+  double total = 0;
+  for (const Group& group : groups) total += group.error();
+  if (!most || !std::isfinite(total)) return 0;
+
+  // Cheap bounds on the others' error and on the median settle most rows.
+  const double mean = total / count, allowed = kMostGrowth * count / (count - few);
+  double others = -few * mean;
+  int quiet = 0;
+  for (const Group& group : groups)
+    others += std::min(group.error(), mean), quiet += kMostOverMedian * group.error() < mean;
+  const bool has_many = quiet >= count - most;
+  if (!has_many && total <= allowed * others) return 0;
+
+  const int sorted = has_many ? most + 1 : few;
+  std::ranges::partial_sort(groups, groups.begin() + sorted, std::greater{}, &Group::scale);
+  others = 0;
+  for (const Group& group : groups.subspan(few)) others += group.error();
+  int chosen = 0;
+  while (chosen < few && total > allowed * others) total -= groups[chosen++].error();
+  const double limit = has_many ? kMostOverMedian * count * groups[most].error() : 0;
+  while (limit && chosen < most && total > limit) total -= groups[chosen++].error();
+  return chosen;
+}
+
+}  // namespace
+
 void Plan::round_remainders(const float* values, int64_t first, int64_t end, const uint8_t* rounded,
                             Remainders& remainders) const {
-  constexpr float kMostGrowth = 4;
   const int size = runs_[0].decoder->shape.group;
-  const int64_t groups = (end - first) / size, most = std::min<int64_t>(Remainders::kMost, groups / 2);
-  struct Group {
-    float scale;
-    int32_t run, column;
-  } all[kPieceValues / 16];
-  Group* last = all;
-  if (!most || groups > std::ssize(all)) return;  // a rotation of more values has spread any outlier
-  const auto squared = [](const Group& group) { return double(group.scale) * group.scale; };
-  double total = 0;
+  Group all[kPieceValues / 16], *last = all;
+  if ((end - first) / size > std::ssize(all)) return;  // a rotation of more values has spread any outlier
   for (int32_t index = 0; index < int32_t(run_count_); ++index) {
     const Run& run = runs_[index];
     const int64_t from = std::max(first, run.column), to = std::min(end, run.column + run.columns);
     const uint8_t* facts = rounded + run.input_at(from) + size;
-    for (int64_t column = from; column < to; column += size, facts += rounded_bytes(size, size)) {
-      *last = {reinterpret_cast<const GroupFacts*>(facts)->scale, index, int32_t(column)};
-      total += squared(*last++);
-    }
+    for (int64_t column = from; column < to; column += size, facts += rounded_bytes(size, size))
+      *last++ = {reinterpret_cast<const GroupFacts*>(facts)->scale, index, int32_t(column)};
   }
-  if (!std::isfinite(total)) return;
-  // A cheap lower bound on the others' error settles most rows.
-  const double mean = total / groups, allowed = kMostGrowth * groups / (groups - most);
-  double usual = -most * mean;
-  for (const Group& group : std::span(all, last)) usual += std::min(squared(group), mean);
-  if (total <= allowed * usual) return;
-
-  std::ranges::partial_sort(all, all + most, last, std::greater{}, &Group::scale);
-  usual = 0;
-  for (const Group& group : std::span(all + most, last)) usual += squared(group);
-  int chosen = 0;
-  while (chosen < most && total > allowed * usual) total -= squared(all[chosen++]);
+  const int chosen = choose_outliers({all, last});
   for (int32_t index = 0; chosen && index < int32_t(run_count_); ++index) {
     const CodeShape shape = runs_[index].decoder->shape;
     float lost[Remainders::kMost * 32 + kRowSlack];

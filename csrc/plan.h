@@ -22,7 +22,7 @@ constexpr int64_t kFloatPanelColumns = 256;
 // A group with an outlier rounds its other values to nothing. What the rounding has lost is then rounded again, and
 // multiplied as well.
 struct Remainders {
-  static constexpr int kMost = 8;
+  static constexpr int kMost = 64;
   struct One {
     int32_t run, column;
     alignas(4) uint8_t rounded[rounded_bytes(32, 32)];

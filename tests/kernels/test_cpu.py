@@ -182,3 +182,13 @@ def test_large_outliers_cost_the_other_inputs_nothing(kind, tokens):
     tiled = tiling.arrange(matrix, True)
     got = cpu.linear(x + outliers, tiled, None, False) - cpu.linear(outliers, tiled, None, False)
     assert relative_error(got, x.double() @ weight.T) < FAST_TOLERANCE
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_k", "q6_k"])
+@pytest.mark.parametrize(("count", "size"), [(9, 1000), (24, 30), (24, 1000), (40, 100)])
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_many_outliers_cost_the_other_inputs_little(format, count, size, tokens):
+    weight, x = pw.quantize(torch.randn(64, 4096), format), torch.randn(tokens, 4096)
+    outliers = torch.zeros_like(x).index_fill(1, 65 * torch.arange(count), size)
+    got = (x + outliers) @ weight.T - outliers @ weight.T
+    assert relative_error(got, x @ weight.dequantize().T) < FAST_TOLERANCE
