@@ -11,7 +11,7 @@ import torch
 from engine_models import WITHOUT_HEAD, ordinary, packed_model
 from support import relative_error
 from tiny_models import IDS, character_tokenizer
-from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
 import packweight as pw
 from packweight.architectures.families import FAMILIES
@@ -230,3 +230,51 @@ def test_generate_behaves_as_a_bound_method(choices):
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_a_criterion_may_read_the_cache(family, choices):
+    model, lengths = packed_model(family), []
+    cache = DynamicCache(config=model.config)
+
+    def never(ids, scores):
+        lengths.append(copy.deepcopy(cache).get_seq_length())
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+    options = PADDED | LOGITS | {"max_new_tokens": 6, "eos_token_id": 96}
+    got = model.generate(**options, past_key_values=cache, stopping_criteria=[never])
+    assert (lengths, len(choices)) == (list(range(9, 15)), 12)
+    assert relative_error(torch.stack(got.logits), torch.stack(ordinary(model.generate, **options).logits)) < 3e-3
+
+
+def test_a_given_criterion_takes_the_place_of_the_stop_strings():
+    model, tokenizer = packed_model("llama"), character_tokenizer()
+    first = tokenizer.decode(model.generate(IDS[:1], max_new_tokens=1)[0, -1:])
+    options = {"stop_strings": [first], "stopping_criteria": [StopStringCriteria(tokenizer, ["unlikely"])]}
+    assert check_same(model, IDS[:1], tokenizer=tokenizer, **options).shape[1] > 10
+
+
+def test_padded_embeddings_with_a_penalty():
+    model = packed_model("llama")
+    embeddings = model.get_input_embeddings()(IDS)
+    check_same(model, inputs_embeds=embeddings, attention_mask=PADDED["attention_mask"], repetition_penalty=0.3)
+
+
+def test_suppressed_tokens_may_be_floats():
+    check_same(packed_model("llama"), IDS, suppress_tokens=[3.0])
+
+
+def test_a_replaced_method_of_the_loop_is_called():
+    model, calls = packed_model("llama"), []
+    update = model._update_model_kwargs_for_generation
+    model._update_model_kwargs_for_generation = lambda *args, **options: calls.append(1) or update(*args, **options)
+    model.generate(IDS, max_new_tokens=3, min_new_tokens=3)
+    assert len(calls) == 3
+
+
+def test_a_replaced_class_is_followed():
+    model = packed_model("llama")
+    assert model.generate.__doc__ == type(model).generate.__doc__
+    for module, name in ((model, "generate"), (model.model, "forward")):
+        module.__class__ = type("Subclass", (type(module),), {name: lambda self, ids: "its own"})
+        assert getattr(module, name)(IDS) == getattr(copy.deepcopy(module), name)(IDS) == "its own"

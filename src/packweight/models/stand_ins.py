@@ -14,6 +14,7 @@ class StandIn:
 
     def __init__(self, module: nn.Module) -> None:
         self._class: Any = type(module)
+        self.__doc__ = getattr(self._class, self.name).__doc__
         self._attributes = attributes = vars(module)
         self._module = weakref.ref(module, lambda _: _remove_all(attributes))
 
@@ -29,7 +30,8 @@ class StandIn:
     @property
     def __wrapped__(self) -> Any:
         """The stock method, also for whoever inspects the signature."""
-        return getattr(self._class, self.name).__get__(self.module)
+        module = self.module
+        return getattr(type(module), self.name).__get__(module)
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__name__", "__qualname__", "__self__"):
@@ -54,7 +56,7 @@ class _Reduce(StandIn):
     def __call__(self, protocol: int) -> tuple[Any, ...]:
         state = self.module.__getstate__()
         kinds = [type(each) for each in _remove_all(state) if not isinstance(each, _Reduce)]
-        return rebuild, (self._class, kinds), state
+        return rebuild, (type(self.module), kinds), state
 
 
 def install(module: nn.Module, *kinds: type[StandIn]) -> None:

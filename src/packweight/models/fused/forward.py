@@ -87,11 +87,13 @@ class FusedForward(StandIn):
             obstacle, step = self.prepare()
             if not obstacle and (result := step(decoder, args, kwargs)) is not None:
                 return result
-        return self._class.forward(decoder, *args, **kwargs)
+        return type(decoder).forward(decoder, *args, **kwargs)
 
     def prepare(self) -> tuple[str | None, Any]:
         """Why the model cannot be served, or else its step."""
         decoder = self.module
+        if type(decoder) is not self._class:
+            return "its class has been replaced", None
         if decoder.training:
             return "the model is in training mode", None
         if not getattr(next(decoder.layers.parameters(), None), "is_cpu", True):
@@ -139,4 +141,4 @@ class FusedGenerate(StandIn):
             if forward and step and not obstacle:
                 with suppress(UnsupportedError):
                     return generate(model, forward.module, step.executor, args, kwargs)
-        return self._class.generate(model, *args, **kwargs)
+        return type(model).generate(model, *args, **kwargs)

@@ -13,7 +13,7 @@ from packweight.engine.checks import require
 from packweight.engine.cpu import Executor, LanguageModel
 from packweight.engine.sampler import Sampler
 from packweight.engine.sequence import Sequence
-from packweight.models.fused.cache import is_served, linked
+from packweight.models.fused.cache import is_served, link_of, linked
 from packweight.models.fused.describe import ENDS, describe_ends
 from packweight.models.fused.prefill import Prompt, prefill, text_positions
 from packweight.models.fused.settings import Choice, read_processors
@@ -27,6 +27,11 @@ _FOREIGN = (
     *("assistant_tokenizer", "negative_prompt_ids", "position_ids", "token_healing", "prefill_chunk_size"),
     *("output_scores", "output_attentions", "output_hidden_states", "output_router_logits", "is_assistant"),
 )
+# What transformers' loop calls, and the engine's does not.
+_LOOP_METHODS = {
+    *("forward", "prepare_inputs_for_generation", "_prefill"),
+    *("_update_model_kwargs_for_generation", "_has_unfinished_sequences"),
+}
 # The starts of the names of inputs that only the prompt has.
 _PROMPT_INPUTS = (
     *("inputs_embeds", "pixel_", "image_", "video_", "input_features", "mm_", "token_type_ids", "spatial_shapes"),
@@ -52,8 +57,9 @@ def generate(model: Any, decoder: Any, executor: Executor, args: tuple[Any, ...]
     if stop_strings := arguments.get("stop_strings", setting("stop_strings")):
         # transformers gives a custom method's call no tokenizer, and so could not make this criterion.
         require(arguments.get("tokenizer") is not None and configs[0] is None, "its stop strings are in a config")
-        stops = generation.StopStringCriteria(arguments["tokenizer"], stop_strings)
-        criteria = StoppingCriteriaList([stops, *(arguments.get("stopping_criteria") or ())])
+        criteria = StoppingCriteriaList(arguments.get("stopping_criteria") or ())
+        require(not any(type(each) is generation.StopStringCriteria for each in criteria), "they are given twice")
+        criteria.insert(0, generation.StopStringCriteria(arguments["tokenizer"], stop_strings))
         arguments |= {"stop_strings": None, "stopping_criteria": criteria}
     streamer = arguments.pop("streamer", None)
 
@@ -67,6 +73,7 @@ def generate(model: Any, decoder: Any, executor: Executor, args: tuple[Any, ...]
     ) -> Any:
         require(generation_config.get_generation_mode() in ("greedy_search", "sample"), "it is no plain search")
         choice = read_processors(logits_processor, generation_config.do_sample, len(input_ids))
+        require(max(choice.unpenalised) <= input_ids.shape[1], "its padding is not in the ids")
         call = _Call(model, decoder, executor, input_ids, generation_config, inputs)
         return call.run(choice, stopping_criteria, streamer)
 
@@ -80,7 +87,7 @@ def _check_model(model: Any, decoder: Any) -> None:
     require(any(decoder is module for module in around[-1].children()), "its decoder lies deeper")
     ends = [module for name, end in decoder.named_children() if name in ENDS for module in end.modules()]
     replaced = {name for module in (*around, *ends) for name in vars(module)}
-    require(not replaced & {"forward", "prepare_inputs_for_generation"}, "a method has been replaced")
+    require(not replaced & _LOOP_METHODS, "a method has been replaced")
     require(not have_hooks([*around, decoder, *ends, *model.lm_head.modules()]), "a module has a hook")
     require(all(getattr(module, "_compiled_call_impl", None) is None for module in around), "it is compiled")
 
@@ -132,16 +139,18 @@ class _Call:
         # Otherwise padding need not run, and a sequence that has ended can leave.
         self._shows_state = bool(config.return_dict_in_generate or getattr(self._cache, "_is_user_defined", False))
 
+    def _sequences(self) -> list[Sequence]:
+        sequences = linked(self._cache, self._engine.executor, len(self._ids), self._dtype).sequences
+        for sequence, visible in zip(sequences, self._visible, strict=True):
+            sequence.visible = None if all(visible) else torch.tensor(visible, device="cpu")
+        return sequences
+
     def _prefill(self) -> tuple[list[Sequence], Tensor]:
-        batch, executor = len(self._ids), self._engine.executor
         if not self._is_text:
             inputs = self._model.prepare_inputs_for_generation(self._ids, is_first_iteration=True, **self._inputs)
             logits = self._model(**inputs, return_dict=True).logits[:, -1].to(torch.float32, copy=True)
-            sequences = linked(self._cache, executor, batch, self._dtype).sequences
-            for sequence, visible in zip(sequences, self._visible, strict=True):
-                sequence.visible = None if all(visible) else torch.tensor(visible, device="cpu")
-            return sequences, logits
-        sequences = linked(self._cache, executor, batch, self._dtype).sequences
+            return self._sequences(), logits
+        sequences = self._sequences()
         tokens = [[self._renamed.get(token, token) for token in row] for row in self._ids[:, -self._new :].tolist()]
         prompts = list(map(Prompt, tokens, self._positions, self._visible))
         if not self._shows_state and not sequences[0].length:
@@ -176,6 +185,8 @@ class _Call:
                 break
             if stopping.pads and not self._shows_state:
                 running = [row for row in running if not ended[row]]
+            if self._shows_state and getattr(link_of(self._cache), "sequences", None) is not sequences:
+                sequences = self._sequences()  # a streamer or a criterion has touched the cache
             positions = [position + 1 for position in positions]
             fed = [[self._renamed.get(tokens[row], tokens[row])] for row in running]
             logits = self._engine.logits(

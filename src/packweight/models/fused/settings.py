@@ -32,7 +32,7 @@ class Choice(NamedTuple):
     unpenalised: list[int]  # how many tokens at the start of each row the repetition penalty passes over
 
     def suppressed(self, length: int) -> list[int]:
-        return [token for tokens, start, stop in self.suppressions if start <= length < stop for token in tokens]
+        return [int(token) for tokens, start, stop in self.suppressions if start <= length < stop for token in tokens]
 
 
 def read_processors(processors: list[Any], do_sample: bool, batch: int) -> Choice:
