@@ -108,6 +108,39 @@ def test_a_vision_language_model_gives_a_text_file(kind, tmp_path):
     assert relative_error(outputs(pw.from_pretrained(command)), outputs(packed)) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("llava", {"model_type": "granite", "logits_scaling": 4.0}),
+        ("gemma3", {"final_logit_softcapping": 1.0}),
+        ("vipllava", {"model_type": "granite", "logits_scaling": 4.0}),
+    ],
+)
+def test_a_text_file_treats_the_logits_as_the_multimodal_class_does(kind, text, tmp_path):
+    text = TEXT | {"num_key_value_heads": 2, "head_dim": 32, "query_pre_attn_scalar": 32} | text
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=dict(VISION))
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    pw.save(model, tmp_path / "x.gguf")
+    assert relative_error(outputs(pw.from_pretrained(tmp_path / "x.gguf")), outputs(model)) < 1e-4
+
+
+def test_a_gemma_2_whose_cap_is_ignored_is_refused(tmp_path):
+    text = TEXT | {"model_type": "gemma2", "num_key_value_heads": 2, "head_dim": 32, "query_pre_attn_scalar": 32}
+    config = transformers.LlavaConfig(text_config=text, vision_config=dict(VISION))
+    with pytest.raises(pw.PackweightError, match="final_logit_softcapping"):
+        pw.save(transformers.LlavaForConditionalGeneration(config), tmp_path / "x.gguf")
+
+
+@pytest.mark.parametrize("name", ["second", "second.gguf"])
+def test_a_head_that_only_the_config_ties_survives_conversion(name, tmp_path):
+    config = transformers.T5Config(vocab_size=96, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(96, 32))
+    pw.save(model, tmp_path / "first.gguf")
+    again = pw.from_pretrained(quantize_checkpoint(tmp_path / "first.gguf", tmp_path / name, "f32"))
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_a_comfyui_file_has_bare_parameters_in_float32(tmp_path):
     shapes = {"x_pad_token": (1, 2048), "context_refiner.0.attention.qkv.weight": (96, 32), "in.weight": (64, 64)}
     save_file({name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}, tmp_path / "x.safetensors")

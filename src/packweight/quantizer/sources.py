@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from packweight.architectures import comfy
 from packweight.architectures.matrices import EMBEDDING
@@ -19,7 +19,8 @@ from packweight.checkpoints.gguf.checkpoint import SHARD_NAME
 from packweight.errors import PackweightError
 from packweight.formats.format import Format
 from packweight.formats.registry import FORMATS
-from packweight.models.parameters import state_without_copies
+from packweight.models.parameters import same_values, state_without_copies
+from packweight.models.placer import assign
 from packweight.quantizer import inventory
 from packweight.quantizer.inventory import Inventory
 from packweight.quantizer.progress import Report, silent
@@ -84,8 +85,18 @@ class ModelSource(Source):
         super().__init__(checkpoint)
         self.stored = open_model(checkpoint)
         self.model: Any = self.stored.skeleton()
+        if isinstance(checkpoint, GGUFCheckpoint):
+            self._untie_distinct_copies()
         self.state = state_without_copies(self.model)
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.state.items()}
+
+    def _untie_distinct_copies(self) -> None:
+        """T5's config ties the head even where it is a weight of its own. Reading a folder has seen to this already."""
+        stored, ties = self.checkpoint, self.model.all_tied_weights_keys
+        for copy, source in list(ties.items()):
+            if {copy, source} <= stored.tensors.keys() and not same_values(stored.read(copy), stored.read(source)):
+                assign(self.model, {copy: nn.Parameter(torch.empty_like(self.model.get_parameter(copy)))})
+                del ties[copy]
 
     def inventory(self, format: Format) -> Inventory:
         return inventory.of_model(self.model, format)

@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
+from packweight.architectures.families import MULTIMODAL
 from packweight.architectures.record import Architecture
 from packweight.architectures.table import ARCHITECTURES
 
@@ -46,7 +47,20 @@ def llama_form(model: Any) -> LlamaForm | None:
             return None
         prefixes = {names[decoders[0]]: "model.", names[head]: "lm_head."}
     text = copy.deepcopy(text)
+    if prefixes and not _follow_head(config.model_type, text):
+        return None
     text.architectures = [type(model).__name__] if prefixes is None else None
     if not architecture.model_class:
         text.tie_word_embeddings = head.weight is model.get_input_embeddings().weight
     return LlamaForm(text, architecture, prefixes)
+
+
+def _follow_head(model_type: str, text: Any) -> bool:
+    """Most multimodal classes ignore how their text config would cap or scale the logits. False if that is unknown."""
+    wrapper = MULTIMODAL.get(model_type)
+    if model_type == "gemma3n" or (wrapper and wrapper.caps_logits):
+        return True
+    neutral = {"final_logit_softcapping": None, "logits_scaling": 1.0}
+    ignored = {name: value for name, value in neutral.items() if getattr(text, name, value) != value}
+    text.update(ignored)
+    return bool(wrapper) or not ignored
