@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 
 import pytest
@@ -44,6 +45,11 @@ def through_transformers(source, output):
 
 def through_the_command(source, output):
     quantize_checkpoint(source, output, "nf4", force=True)
+
+
+def with_a_part_rounded(model):
+    pw.quantize_model(model.model, "nf4")
+    return pw.dequantize_model(model)
 
 
 def unchanged_by_refusal(path, message, action):
@@ -117,8 +123,10 @@ def test_a_resized_model_needs_its_tokenizer(load, name, tmp_path):
         lambda path: pw.quantize_model(pw.from_pretrained(path), "q8_0" if path.suffix else "nf4"),
         lambda path: pw.dequantize_model(pw.quantize_model(pw.from_pretrained(path), "nf4")),
         lambda path: {name: tensor.half() for name, tensor in pw.load(path).items()},
+        lambda path: pw.quantize_model(pw.from_pretrained(path), "q8_0" if path.suffix else "nf4").state_dict(),
+        lambda path: with_a_part_rounded(pw.from_pretrained(path)),
     ],
-    ids=["quantized", "dequantized again", "narrowed state"],
+    ids=["quantized", "dequantized again", "narrowed state", "quantized state", "a part"],
 )
 @pytest.mark.parametrize("name", ["source", "source.gguf"])
 def test_the_unquantized_source_is_replaced_only_when_that_is_asked(name, lose, tmp_path):
@@ -129,6 +137,66 @@ def test_the_unquantized_source_is_replaced_only_when_that_is_asked(name, lose, 
         assert unchanged_by_refusal(path, "unquantized original", lambda target=target: pw.save(lossy, target))
     pw.save(lossy, path, overwrite=True)
     assert file_bytes(path) != before
+
+
+@pytest.mark.parametrize(("kind", "options"), [("llama", {"tie_word_embeddings": True}), ("mixtral", {})])
+def test_a_state_dict_with_other_names_does_not_replace_its_source(kind, options, tmp_path):
+    tiny_model(kind, **options).save_pretrained(tmp_path)
+    state = pw.quantize_model(pw.from_pretrained(tmp_path), "nf4").state_dict()
+    assert unchanged_by_refusal(tmp_path, "unquantized original", lambda: pw.save(state, tmp_path))
+
+
+@pytest.mark.parametrize("way", ["links", "renamed"])
+def test_a_source_is_known_under_another_name(way, tmp_path):
+    first, second = source(tmp_path / "first"), tmp_path / "second"
+    if way == "links":
+        shutil.copytree(first.rename(second), first, copy_function=os.symlink)
+    model = pw.quantize_model(pw.from_pretrained(first), "nf4")
+    if way == "renamed":
+        first.rename(second)
+    assert unchanged_by_refusal(second, "unquantized original", lambda: pw.save(model, second))
+
+
+def test_another_type_of_the_same_size_does_not_replace_the_source(tmp_path):
+    tiny_model("llama").half().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert unchanged_by_refusal(tmp_path, "unquantized original", lambda: pw.save(model, tmp_path))
+
+
+@pytest.mark.parametrize("load", [pw.from_pretrained, lambda path: pw.load_into(tiny_model("llama"), path)])
+def test_saving_back_keeps_the_sources_tokenizer_as_it_is_now(load, tmp_path):
+    model = load(path := source(tmp_path / "source", "old"))
+    for template in ("edited", "again"):
+        character_tokenizer(chat_template=template).save_pretrained(path)
+        pw.save(model, path)
+        assert pw.load_tokenizer(path).chat_template == template
+
+
+def test_a_resized_model_does_not_take_over_its_sources_tokenizer(tmp_path):
+    model = pw.from_pretrained(path := source(tmp_path / "source"), dtype=torch.bfloat16)
+    model.resize_token_embeddings(97, mean_resizing=False)
+    assert unchanged_by_refusal(path, "96 tokens and now has 97", lambda: pw.save(model, path))
+
+
+@pytest.mark.parametrize("write", [through_python, through_the_command])
+def test_the_file_that_the_config_names_is_read_and_not_named_again(write, tmp_path):
+    named = (source(tmp_path / "named") / "model.safetensors").read_bytes()
+    (source(path := tmp_path / "source") / "weights.safetensors").write_bytes(named)
+    edit_json(path / "config.json", transformers_weights="weights.safetensors")
+    expected = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    with pw.precision("exact"):
+        torch.testing.assert_close(logits(pw.from_pretrained(path)), logits(expected))
+    write(path, tmp_path / "out")
+    assert b"transformers_weights" not in file_bytes(tmp_path / "out")["config.json"]
+    (path / "weights.safetensors").unlink()
+    with pytest.raises(pw.PackweightError, match="transformers_weights"):
+        pw.from_pretrained(path)
+
+
+def test_a_config_may_lie_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    edit_json(source(tmp_path / "config") / "config.json", rms_norm_eps=0.25)
+    assert pw.from_pretrained(source(tmp_path / "source"), config="~/config").config.rms_norm_eps == 0.25
 
 
 def test_a_source_may_be_saved_back_where_nothing_is_lost(tmp_path):

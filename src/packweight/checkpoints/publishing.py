@@ -15,6 +15,13 @@ import filelock
 from packweight.checkpoints.paths import in_hub_cache, same_file, user_path
 from packweight.errors import PackweightError
 
+Identity = list[tuple[int, int]]
+
+
+def identity_of(weights: Iterable[Path]) -> Identity:
+    """Changes whenever these files do, and is empty if there are none."""
+    return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, filter(Path.exists, weights))]
+
 
 class Output:
     """A context manager for one file, to be written at `draft`. `path` changes only if the block ends without an error.
@@ -55,12 +62,8 @@ class Output:
         """Those of `inputs` that publishing may replace."""
         return [file for file in inputs if same_file(file, self.target)]
 
-    def identity(self) -> list[tuple[int, int]]:
-        """Changes whenever the weights at `path` do, and is empty if there are none."""
-        return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, self._weight_files())]
-
-    def _weight_files(self) -> list[Path]:
-        return [self.target] if self.target.exists() else []
+    def identity(self) -> Identity:
+        return identity_of([self.target])
 
     def check_room(self, size: int) -> None:
         """Refuses at once what would otherwise fail after a long run."""

@@ -14,6 +14,7 @@ from packweight.formats.host import on_cpu
 from packweight.models.diffusion import renamed_for_diffusers
 from packweight.models.equip import equip
 from packweight.models.matching import Match, match
+from packweight.models.origin import origin_of
 from packweight.models.placement import Device, resolve_device
 from packweight.models.placer import Place, assign, find_places, stays_float32, value_for
 from packweight.tensor import PackedTensor
@@ -71,6 +72,8 @@ def load_into(
     buffers = _unstored_buffers(module, places, device)
     assign(module, {name: values[id(tensor)] for name, tensor in found.tensors.items()} | buffers)
     equip(module)
+    if isinstance(checkpoint, FolderCheckpoint):
+        origin_of(module).note_source(checkpoint.path)
     return module
 
 

@@ -11,8 +11,9 @@ from typing import Any
 from torch import nn
 
 from packweight.checkpoints.folder.companions import TOKENIZER, companions_in
+from packweight.checkpoints.folder.output import folder_identity
 from packweight.checkpoints.gguf.writing import GGUFWriter
-from packweight.checkpoints.publishing import Output
+from packweight.checkpoints.publishing import Identity, Output, identity_of
 from packweight.checkpoints.source import locate
 from packweight.errors import PackweightError
 
@@ -29,8 +30,9 @@ class Origin:
     vocabulary_size: int | None = None
     generation: dict[str, Any] | None = field(default=None, repr=False)
     quantized: bool = False  # since loading, so the source has what the model has lost
-    # Each place that the model was saved to, with the identity of the weights that it left there.
-    outputs: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    # The folders that the model was loaded from and the places that it was saved to, with their weights' identity then.
+    sources: dict[str, Identity] = field(default_factory=dict)
+    outputs: dict[str, Identity] = field(default_factory=dict)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -48,6 +50,13 @@ class Origin:
                 return find_tokenizer(source)
             except PackweightError as error:
                 raise PackweightError(str(error).replace(str(source), str(self.path))) from error
+
+    def note_source(self, path: Path) -> "Origin":
+        """`path` is a folder, or one file of weights in it."""
+        folder = (path if path.is_dir() else path.parent).resolve()
+        if path.is_dir() or identity_of([path]) == folder_identity(folder):
+            self.sources[str(folder)] = folder_identity(folder)
+        return self
 
     def attach(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self
@@ -74,7 +83,7 @@ def read_origin(path: Path) -> Origin:
                 files[name] = (folder / name).read_bytes()
         except OSError as error:
             raise PackweightError(f"cannot read {folder / name}: {error.strerror}") from error
-    return Origin(path.absolute(), files)
+    return Origin(path.absolute(), files).note_source(path)
 
 
 def origin_of(model: nn.Module) -> Origin:
@@ -82,6 +91,11 @@ def origin_of(model: nn.Module) -> Origin:
     if _ATTRIBUTE not in vars(model):
         _traced(getattr(getattr(model, "config", None), "_name_or_path", None)).attach(model)
     return vars(model)[_ATTRIBUTE]
+
+
+def was_quantized(model: nn.Module) -> bool:
+    """Whether it, or a part of it, has been since loading."""
+    return any(vars(module)[_ATTRIBUTE].quantized for module in model.modules() if _ATTRIBUTE in vars(module))
 
 
 def _traced(name: Any) -> Origin:

@@ -14,6 +14,7 @@ from torch import Tensor
 from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.gguf import GGUFCheckpoint
+from packweight.checkpoints.paths import user_path
 from packweight.checkpoints.source import HUB_OPTIONS, Source, open_checkpoint
 from packweight.errors import PackweightError
 from packweight.formats.host import on_cpu
@@ -172,7 +173,9 @@ def _as_config(config: Any, hub: dict[str, Any]) -> Any:
     try:
         if isinstance(config, str | os.PathLike):
             access = {name: hub[name] for name in ("token", "cache_dir", "local_files_only") if name in hub}
-            return transformers.AutoConfig.from_pretrained(config, trust_remote_code=False, **access)
+            return transformers.AutoConfig.from_pretrained(
+                user_path(config).as_posix(), trust_remote_code=False, **access
+            )
         return transformers.AutoConfig.for_model(**copy.deepcopy(config))
     except Exception as error:  # configs reject values with errors of many kinds
         raise PackweightError(

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -13,21 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from packweight.architectures import comfy
-from packweight.checkpoints.base import TensorInfo
 from packweight.checkpoints.folder.companions import TOKENIZER, companions_in
 from packweight.checkpoints.folder.output import FolderOutput
 from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
 from packweight.checkpoints.folder.writing import FolderWriter
 from packweight.checkpoints.gguf.writing import GGUFWriter
-from packweight.checkpoints.paths import same_file
 from packweight.checkpoints.publishing import Output
-from packweight.checkpoints.source import open_checkpoint
 from packweight.errors import PackweightError
 from packweight.formats.planar import FLOAT_TYPES
 from packweight.formats.registry import FORMATS
 from packweight.models.folder.companions import save_tokenizer, write_companions
 from packweight.models.origin import Origin, origin_of
 from packweight.models.parameters import state_without_copies
+from packweight.models.source_guard import is_source, refuse_loss_of_source
 from packweight.tensor import PackedTensor
 
 
@@ -62,18 +59,19 @@ def save(
 
     to_gguf = Path(path).suffix.lower() == ".gguf"
     with Output(path) if to_gguf else FolderOutput(path, overwrite=overwrite) as output:
-        is_earlier_output = origin.outputs.get(str(output.target)) == output.identity()
+        place, found = str(output.target), output.identity()
+        is_own = found in (origin.outputs.get(place), origin.sources.get(place))
+        is_earlier_output = found == origin.outputs.get(place)
         if not isinstance(output, FolderOutput):
             _write_gguf(output, source, state, tokenizer, is_model)
         elif is_model:
-            write_companions(output, source, tokenizer, keep_present=is_earlier_output or not output.weights())
+            write_companions(output, source, tokenizer, keep_present=is_own or not output.weights())
             _write_model(output, source, state, _needs_extension(output, state, extended))
         else:
             _write_tensors(output, source, state, tokenizer, _needs_extension(output, state, extended))
         if not overwrite and not is_earlier_output:
-            _refuse_loss_of_source(output, origin)
-    if not origin.path or not _is_source(output, origin.path):
-        origin.outputs[str(output.target)] = output.identity()
+            refuse_loss_of_source(output, origin, source)
+    (origin.sources if is_source(output, origin) else origin.outputs)[place] = output.identity()
 
 
 def _refuse_unsaveable(source: Any, state: Mapping[str, Tensor]) -> None:
@@ -87,42 +85,6 @@ def _refuse_unsaveable(source: Any, state: Mapping[str, Tensor]) -> None:
             raise PackweightError(
                 f"cannot save {name!r}, which is one rank's share of a weight; save the model before it is split"
             )
-
-
-def _is_source(output: Output, source: Path) -> bool:
-    return same_file(source, output.target) or bool(output.replaced_inputs([source]))
-
-
-def _refuse_loss_of_source(output: Output, origin: Origin) -> None:
-    """Where the source is not known, a checkpoint with the same tensors is taken for it."""
-    if not output.identity() or (origin.path and not _is_source(output, origin.path)):
-        return
-    try:
-        old = open_checkpoint(output.target).tensors
-    except PackweightError:  # nothing that the model could have come from
-        return
-    new = open_checkpoint(output.draft).tensors
-    if _is_quantized(old) or not (origin.path or _shapes(old) == _shapes(new)):
-        return
-    (old_values, old_bytes), (new_values, new_bytes) = _size(old), _size(new)
-    narrower = new_bytes * old_values < 0.99 * old_bytes * new_values
-    if origin.quantized or _is_quantized(new) or narrower or new_values < old_values:
-        raise PackweightError(
-            f"{output.path} holds the unquantized original of these weights, and saving would lose some of it; "
-            "give another path, or overwrite=True"
-        )
-
-
-def _is_quantized(tensors: Mapping[str, TensorInfo]) -> bool:
-    return any(info.format in FORMATS and not FORMATS[info.format].lossless for info in tensors.values())
-
-
-def _shapes(tensors: Mapping[str, TensorInfo]) -> dict[str, int]:
-    return {name: math.prod(info.shape) for name, info in tensors.items()}
-
-
-def _size(tensors: Mapping[str, TensorInfo]) -> tuple[int, int]:
-    return sum(_shapes(tensors).values()), sum(info.nbytes for info in tensors.values())
 
 
 def _write_gguf(output: Output, source: Any, state: dict[str, Tensor], tokenizer: Any, is_model: bool) -> None:

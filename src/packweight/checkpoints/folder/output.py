@@ -8,7 +8,7 @@ from pathlib import Path
 from packweight.checkpoints.folder.companions import CONFIGS, companions_in
 from packweight.checkpoints.folder.shards import INDEX_SUFFIX, STANDARD_NAMES, unsharded_name
 from packweight.checkpoints.folder.swap import files_under, settle, swap
-from packweight.checkpoints.publishing import Output, finish_file
+from packweight.checkpoints.publishing import Identity, Output, finish_file, identity_of
 from packweight.errors import PackweightError
 
 
@@ -26,7 +26,7 @@ class FolderOutput(Output):
         self.edited: set[str] = set()
 
     def weights(self) -> list[str]:
-        return _weight_names(path.name for path in self.target.glob("*") if not path.is_dir())
+        return _weights_in(self.target)
 
     def model_files(self) -> list[str]:
         configs = [name for name in CONFIGS if (self.target / name).is_file()]
@@ -36,8 +36,8 @@ class FolderOutput(Output):
         files = {self.target, *(self.target / name for name in self.model_files())}
         return [file for file in inputs if files & {Path(os.path.realpath(file)), file.parent.resolve() / file.name}]
 
-    def _weight_files(self) -> list[Path]:
-        return [file for name in self.weights() if (file := self.target / name).exists()]
+    def identity(self) -> Identity:
+        return folder_identity(self.target)
 
     def _start(self) -> None:
         is_folder = self.target.is_dir()
@@ -78,6 +78,14 @@ class FolderOutput(Output):
     def _is_lost(self, name: str) -> bool:
         old, new = self.target / name, self.draft / name
         return name not in self.edited and not (old.is_file() and new.exists() and filecmp.cmp(old, new, shallow=False))
+
+
+def folder_identity(folder: Path) -> Identity:
+    return identity_of(folder / name for name in _weights_in(folder))
+
+
+def _weights_in(folder: Path) -> list[str]:
+    return _weight_names(path.name for path in folder.glob("*") if not path.is_dir())
 
 
 def _weight_names(names: Iterable[str]) -> list[str]:

@@ -83,7 +83,11 @@ class FolderCheckpoint(Checkpoint):
 
     def _read_headers(self) -> dict[str, StoredTensor]:
         try:
-            files = weight_files(self.path) if self.path.is_dir() else [self.path]
+            files = (
+                weight_files(self.path, self.metadata.get("transformers_weights"))
+                if self.path.is_dir()
+                else [self.path]
+            )
         except OSError as error:
             raise PackweightError(f"cannot list {self.path}: {error}") from error
         stored: dict[str, StoredTensor] = {}

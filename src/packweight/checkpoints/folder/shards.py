@@ -26,9 +26,16 @@ def unsharded_name(name: str) -> str:
     return _SHARD_NUMBER.sub("", name.removesuffix(INDEX_SUFFIX))
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """An index is followed only if its files exist: EXL2 folders carry that of their source."""
+def weight_files(folder: Path, named: object = None) -> list[Path]:
+    """`named` is the file or the index that the config asks for, if any.
+
+    Another index is followed only if its files exist: EXL2 folders carry that of their source.
+    """
     names = [name for name in listed_names(folder) if not name.startswith(_NOT_WEIGHTS)]
+    if named is not None:
+        if not isinstance(named, str) or named not in names:
+            raise PackweightError(f"{folder} lacks {named!r:.80}, which its config.json names as transformers_weights")
+        return [folder / name for name in (_indexed_files(folder / named) if named.endswith(INDEX_SUFFIX) else [named])]
     families: dict[str, list[str]] = {}
     for name in names:
         if name.endswith((".safetensors", ".bin")):

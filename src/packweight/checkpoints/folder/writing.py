@@ -135,6 +135,7 @@ class FolderWriter:
         entries = scheme.config_entries(dense_layers) if scheme and self.packed else {}
         if self.bars_runtime:  # transformers refuses a config with no method, and only warns of an unknown one
             entries["quantization_config"] = {"note": "Only packweight reads this folder"}
+        self.config.pop("transformers_weights", None)  # it names the source's file
         self.write_json("config.json", self.config | entries)
         if scheme and self._obstacles:
             self._warn_of_obstacles(scheme)

@@ -178,7 +178,10 @@ def _stored_packed(name: str, weight: PackedTensor) -> list[_Stored]:
     def scales() -> Tensor:
         values = rows()[..., :start].contiguous().view(torch.float32).view(-1, shape[-2])
         if not name.endswith(".weight") or (values != values[:, :1]).any():
-            raise PackweightError("GGUF holds one scale for each matrix, beside a name that ends in .weight")
+            raise PackweightError(
+                "GGUF holds one scale for each matrix, beside a name that ends in .weight; dequantize this one, or "
+                "quantize it to another format"
+            )
         return values[:, 0]
 
     stored = [_Stored(name, layout.codes, tuple(weight.shape) if weight.shape[-1:] == shape[-1:] else shape, codes)]

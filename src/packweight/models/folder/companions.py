@@ -16,7 +16,8 @@ def write_companions(output: FolderOutput, model: Any, tokenizer: Any, keep_pres
     With `keep_present`, those that the folder has are known to be this model's, and stay.
     """
     origin, present = origin_of(model), companions_in(output.target) if keep_present else []
-    has_own = any(map(TOKENIZER.fullmatch, present))
+    found = {name: (output.target / name).read_bytes() for name in present if TOKENIZER.fullmatch(name)}
+    has_own = found not in ({}, {name: data for name, data in origin.files.items() if TOKENIZER.fullmatch(name)})
     if tokenizer is None and not has_own:
         check_vocabulary(model)
         if not _can_be_copied(origin):
