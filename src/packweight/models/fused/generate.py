@@ -15,7 +15,7 @@ from packweight.engine.sampler import Sampler
 from packweight.engine.sequence import Sequence
 from packweight.models.fused.cache import is_served, link_of, linked
 from packweight.models.fused.describe import ENDS, describe_ends
-from packweight.models.fused.prefill import Prompt, prefill, text_positions
+from packweight.models.fused.prefill import Prompt, mark_padding, prefill, text_positions
 from packweight.models.fused.settings import Choice, read_processors
 from packweight.models.fused.step import CACHE_NAMES
 from packweight.models.fused.watch import have_hooks
@@ -142,7 +142,7 @@ class _Call:
     def _sequences(self) -> list[Sequence]:
         sequences = linked(self._cache, self._engine.executor, len(self._ids), self._dtype).sequences
         for sequence, visible in zip(sequences, self._visible, strict=True):
-            sequence.visible = None if all(visible) else torch.tensor(visible, device="cpu")
+            mark_padding(sequence, visible)
         return sequences
 
     def _prefill(self) -> tuple[list[Sequence], Tensor]:

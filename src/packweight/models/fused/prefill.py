@@ -33,14 +33,17 @@ def text_positions(positions: Any, batch: int) -> Tensor:
     return axes[0].expand(batch, -1)
 
 
+def mark_padding(sequence: Sequence, visible: list[bool]) -> None:
+    sequence.visible = None if all(visible) else torch.tensor(visible, device="cpu")
+
+
 def prefill(model: LanguageModel, sequences: list[Sequence], prompts: list[Prompt]) -> Tensor:
     """The logits after each prompt. In `sequences`, one that repeats the one before is replaced by its fork."""
     fresh = not sequences[0].length
     firsts = [row for row, prompt in enumerate(prompts) if not (fresh and row and prompt == prompts[row - 1])]
     pieces = {}
     for row in firsts:
-        visible = prompts[row].visible
-        sequences[row].visible = None if all(visible) else torch.tensor(visible, device="cpu")
+        mark_padding(sequences[row], prompts[row].visible)
         pieces[row] = _pieces(len(prompts[row].tokens), sequences[row])
     logits: dict[int, Tensor] = {}
     for turn in range(max(map(len, pieces.values()))):
