@@ -67,7 +67,7 @@ class FolderCheckpoint(Checkpoint):
     def refuse_adapter(self) -> None:
         """transformers applies an adapter that lies beside the weights, so the folder is not the weights' model."""
         if self.path.is_dir() and (self.path / "adapter_config.json").exists():
-            first, *others = weight_files(self.path)
+            first, *others = self._weight_files()
             way = "move the adapter_* files to a folder of their own" if others else f"give {first} as the source"
             raise PackweightError(
                 f"{self.path} holds a peft adapter beside its weights, which would be left out. For the base model, "
@@ -81,13 +81,12 @@ class FolderCheckpoint(Checkpoint):
         scheme, layer = self._layers[name]
         return scheme.padding(layer)
 
+    def _weight_files(self) -> list[Path]:
+        return weight_files(self.path, self.metadata.get("transformers_weights")) if self.path.is_dir() else [self.path]
+
     def _read_headers(self) -> dict[str, StoredTensor]:
         try:
-            files = (
-                weight_files(self.path, self.metadata.get("transformers_weights"))
-                if self.path.is_dir()
-                else [self.path]
-            )
+            files = self._weight_files()
         except OSError as error:
             raise PackweightError(f"cannot list {self.path}: {error}") from error
         stored: dict[str, StoredTensor] = {}
