@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from support import EXACT_TOLERANCE, FAST_TOLERANCE, encode, relative_error
+from triton_support import INTERPRETED, accesses_stay_inside_arguments, quicker_interpreter  # noqa: F401
 
 from packweight.formats.matrix import PackedMatrix
 from packweight.formats.synthetic import KINDS, random_matrix
@@ -22,7 +23,6 @@ pytest.importorskip("triton")
 
 from packweight.kernels import triton as backend
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
 HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter cannot multiply in bfloat16
 
@@ -31,60 +31,6 @@ pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 
 def kinds(*covering):
     return pytest.mark.parametrize("kind", KINDS if os.environ.get("PACKWEIGHT_ALL_KERNELS") else covering)
-
-
-def tensors_in(values):
-    for value in values:
-        if isinstance(value, tuple):
-            yield from tensors_in(value)
-        elif isinstance(value, torch.Tensor):
-            yield value
-
-
-@pytest.fixture(autouse=True)
-def accesses_stay_inside_arguments(monkeypatch):
-    if not INTERPRETED:
-        return
-    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
-
-    extents, run = [], InterpretedFunction.run
-
-    def record(self, *arguments, **options):
-        extents.clear()
-        for tensor in tensors_in([*arguments, *options.values()]):
-            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            extents.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize))
-        return run(self, *arguments, **options)
-
-    def checked(access, mask_position):
-        def check(self, pointers, *rest):
-            size = pointers.get_element_ty().primitive_bitwidth // 8
-            addresses = pointers.data[np.broadcast_to(rest[mask_position].data.astype(bool), pointers.data.shape)]
-            assert sum((addresses >= start) & (addresses + size <= stop) for start, stop in extents).all()
-            assert not (addresses % size).any()
-            return access(self, pointers, *rest)
-
-        return check
-
-    monkeypatch.setattr(InterpretedFunction, "run", record)
-    for name, mask_position in (("create_masked_load", 0), ("create_masked_store", 1)):
-        monkeypatch.setattr(InterpreterBuilder, name, checked(getattr(InterpreterBuilder, name), mask_position))
-
-
-@pytest.fixture(autouse=True)
-def quicker_interpreter(monkeypatch):
-    """It patches the whole language again at every call of a device function, which is most of its time."""
-    if not INTERPRETED:
-        return
-    from triton.runtime.interpreter import InterpretedFunction
-
-    call = InterpretedFunction.__call__
-
-    def direct(self, *arguments, **options):
-        ours = self.fn.__module__.startswith("packweight")
-        return self.rewrite()(*arguments, **options) if ours else call(self, *arguments, **options)
-
-    monkeypatch.setattr(InterpretedFunction, "__call__", direct)
 
 
 def moved(value):

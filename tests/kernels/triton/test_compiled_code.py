@@ -5,21 +5,16 @@ PACKWEIGHT_ALL_KERNELS=1 compiles every loop for every kind of weight and both t
 
 import itertools
 import os
-import re
-import subprocess
-from collections import Counter
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
+from triton_support import check_resources, compiling_for, count, longest_loop
 
 from packweight.formats.synthetic import KINDS, random_matrix
 from packweight.kernels.precision import precision
 
 triton = pytest.importorskip("triton")
-
-from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from packweight.kernels import triton as backend  # noqa: E402
 
@@ -81,67 +76,28 @@ COVERING = [
 CASES = list(itertools.product(KINDS, LOOPS, (80, 90))) if os.environ.get("PACKWEIGHT_ALL_KERNELS") else COVERING
 
 
-@pytest.fixture
-def compiled(monkeypatch):
-    """Returns the kernels that a call would launch on a GPU of this capability, compiled and not run."""
-    kernels, run = [], triton.JITFunction.run
-
-    def only_compile(self, *arguments, warmup, **options):
-        kernels.append(run(self, *arguments, warmup=True, **options))
-
-    def compile_for(capability, kind, loop):
-        driver = SimpleNamespace(
-            get_current_device=lambda: -capability,  # the key of Triton's caches, which no real device has
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-        matrix = random_matrix(kind, (2, 1, COLUMNS) if "grouped" in loop else (1, COLUMNS))
-        rows = matrix.rows.new_empty(*matrix.shape[:-2], ROWS, matrix.layout.row_bytes)
-        kernels.clear()
+def compiled(capability, kind, loop):
+    matrix = random_matrix(kind, (2, 1, COLUMNS) if "grouped" in loop else (1, COLUMNS))
+    rows = matrix.rows.new_empty(*matrix.shape[:-2], ROWS, matrix.layout.row_bytes)
+    with compiling_for(capability) as kernels:
         LOOPS[loop](replace(matrix, layout=replace(matrix.layout, tiled="untiled" not in loop), rows=rows))
-        return {kernel.name: kernel for kernel in kernels}
-
-    monkeypatch.setattr(triton.JITFunction, "run", only_compile)
-    return compile_for
-
-
-def dump(kernel, option, folder):
-    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, folder / "kernel.cubin"], text=True)
-
-
-def longest_loop(kernel, folder):
-    """How often each instruction appears in it."""
-    code = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?([\w.]+)(.*?);", dump(kernel, "-sass", folder))
-    jumps = [(int(target.split()[-1], 16), int(place, 16)) for place, name, target in code if name == "BRA"]
-    start, stop = max(jumps, key=lambda jump: jump[1] - jump[0])
-    return Counter(name for place, name, _ in code if start <= int(place, 16) <= stop)
-
-
-def count(loop, pattern):
-    return sum(times for name, times in loop.items() if re.match(pattern, name))
+    return {kernel.name: kernel for kernel in kernels}
 
 
 @pytest.mark.parametrize(("kind", "loop", "capability"), CASES)
-def test_no_register_spills_and_products_use_tensor_cores(compiled, kind, loop, capability, tmp_path):
+def test_no_register_spills_and_products_use_tensor_cores(kind, loop, capability):
     kernels = compiled(capability, kind, loop)
     assert kernels
     for kernel in kernels.values():
-        assert re.findall(r"STACK:(\d+)", dump(kernel, "-res-usage", tmp_path)) == ["0"]
-        assert kernel.metadata.shared <= (227 if capability == 90 else 99) << 10  # 99 KiB is what consumer GPUs have
-        if capability == 90:  # the kernel before may still be running
-            before, wait, _ = dump(kernel, "-sass", tmp_path).partition("ACQBULK")
-            assert wait
-            assert not re.search("LDG|STG", before)
+        check_resources(kernel)
     if loop.startswith("skinny"):
-        assert count(longest_loop(kernels["_skinny"], tmp_path), "HMMA")
+        assert count(longest_loop(kernels["_skinny"]), "HMMA")
     if loop.startswith("gemm"):
-        assert count(longest_loop(kernels["_gemm"], tmp_path), "HGMMA" if capability == 90 else "HMMA")
+        assert count(longest_loop(kernels["_gemm"]), "HGMMA" if capability == 90 else "HMMA")
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_compiler_accepts_every_decoder(compiled, kind, monkeypatch):
+def test_the_compiler_accepts_every_decoder(kind, monkeypatch):
     """The interpreter allows any Python. This stops after the compiler's front end, which is quick."""
     make_ir = triton.compiler.ASTSource.make_ir
 
@@ -156,22 +112,22 @@ def test_the_compiler_accepts_every_decoder(compiled, kind, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["q4_0", "q4_k"])
-def test_one_token_takes_wide_loads_and_few_instructions(compiled, kind, tmp_path):
-    loop = longest_loop(compiled(90, kind, "skinny")["_skinny"], tmp_path)
+def test_one_token_takes_wide_loads_and_few_instructions(kind):
+    loop = longest_loop(compiled(90, kind, "skinny")["_skinny"])
     assert loop.total() <= 3.5 * 8 * count(loop, "HMMA")  # each takes 8 weights from a thread
     assert count(loop, "LDG") - count(loop, r"LDG.E.(64|128)") <= 1  # float16 scales
     assert not count(loop, "I2F|BAR|STS|LDS|SHFL")
 
 
 @pytest.mark.parametrize("kind", ["q4_0", "q4_k"])
-def test_sixteen_tokens_take_wide_loads_and_few_instructions(compiled, kind, tmp_path):
-    loop = longest_loop(compiled(90, kind, "gemm_16")["_gemm"], tmp_path)
+def test_sixteen_tokens_take_wide_loads_and_few_instructions(kind):
+    loop = longest_loop(compiled(90, kind, "gemm_16")["_gemm"])
     assert loop.total() <= 5 * 128
     assert count(loop, "LDG|STS") == count(loop, r"LDG.E.(64|128)|STS.128")
     assert count(loop, "HGMMA") == 16
 
 
-def test_the_number_of_tokens_causes_no_new_compilation(compiled, monkeypatch):
+def test_the_number_of_tokens_causes_no_new_compilation(monkeypatch):
     hashes = set()
     for tokens in (9, 11, 16):
         monkeypatch.setitem(LOOPS, "gemm_16", product(tokens))
@@ -180,7 +136,7 @@ def test_the_number_of_tokens_causes_no_new_compilation(compiled, monkeypatch):
 
 
 @pytest.mark.parametrize("loop", ["skinny", "gemv", "gemm_transposed"])
-def test_sizes_of_one_compile(compiled, loop, monkeypatch):
+def test_sizes_of_one_compile(loop, monkeypatch):
     """Triton turns an argument that equals 1 into a constant, which has fewer methods than a tensor."""
     monkeypatch.setitem(globals(), "ROWS", 1)
     monkeypatch.setitem(globals(), "COLUMNS", 1)

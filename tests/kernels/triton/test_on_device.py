@@ -44,28 +44,6 @@ def test_a_cuda_graph_follows_new_inputs_and_routing(kind, tokens):
     assert relative_error(result, x.float() @ (dense + dense_experts[1]).T) < FAST_TOLERANCE
 
 
-@pytest.mark.parametrize(("kind", "tokens"), [("q4_k", 1), ("q4_k", 40), ("higgs4_p2", 1), ("exl2", 600)])
-def test_kernels_that_start_early_wait_for_their_inputs(kind, tokens):
-    """In a graph each kernel overlaps the one before, which writes its input and reads the memory of its output."""
-    weight, _ = packed_and_dense(kind, (512, 512))
-    x = inputs(tokens)
-
-    def chain(between):
-        y = x
-        for _ in range(12):
-            y = F.linear(y, weight)
-            between()
-        return y
-
-    expected = chain(torch.cuda.synchronize)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        got = chain(lambda: None)
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(got, expected)
-
-
 def test_a_remembered_kernel_serves_only_operands_like_its_own():
     weight, dense = packed_and_dense("q4_0", (96, 512))
     for dtype, offset, with_bias in 2 * list(itertools.product((torch.bfloat16, torch.float32), (0, 1), (False, True))):

@@ -1,6 +1,6 @@
 """The Triton back end. This file picks a loop for each call; docs/gpu.md explains the choices."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from packweight.kernels.triton.gemv import gemv
 from packweight.kernels.triton.operands import VECTOR_BYTES, operand
 from packweight.kernels.triton.skinny import SKINNY_TOKENS, skinny
 
-__all__ = ["arrange", "dequantize", "gather", "grouped_linear", "linear"]
+__all__ = ["arrange", "dequantize", "gather", "grouped_linear", "linear", "project"]
 
 # From here on, decoding a weight once into memory should cost less than decoding it for every tile of tokens.
 VENDOR_TOKENS = 512
@@ -43,11 +43,25 @@ def gather(matrix: PackedMatrix, ids: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, transposed: bool) -> Tensor:
-    return _transposed(x, matrix, bias, _ONE_GROUP) if transposed else _forward(x, matrix, bias, _ONE_GROUP)
+    return (_transposed if transposed else _forward)(x, matrix, bias, _ONE_GROUP)
 
 
 def grouped_linear(x: Tensor, matrix: PackedMatrix, m_sizes: Tensor, transposed: bool) -> Tensor:
     return (_transposed if transposed else _forward)(x, matrix, None, Groups(m_sizes))
+
+
+def project(
+    out: Tensor, x: Tensor, matrices: Sequence[PackedMatrix], biases: Sequence[Tensor | None], m_sizes: Tensor | None
+) -> None:
+    """Writes the products of `x` with several matrices side by side into `out`, which may have any float dtype.
+
+    With `m_sizes`, the matrices are stacks of experts and a bias is [experts, rows].
+    """
+    start = 0
+    for matrix, bias in zip(matrices, biases, strict=True):
+        stop = start + matrix.rows.shape[-2]
+        _forward_into(out[:, start:stop], x, matrix, bias, Groups(m_sizes))
+        start = stop
 
 
 def _has_basis(layout: Layout) -> bool:
@@ -90,20 +104,28 @@ def _vendor_product(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor |
         else:
             dense = x.new_empty(part.stop - part.start, inputs).T
             expand(dense.T, _some_rows(matrix, part))
+        target = out[:, part] if out.dtype == x.dtype else x.new_empty(len(x), dense.shape[1])
         if bias is None:
-            torch.mm(x.detach(), dense, out=out[:, part])
+            torch.mm(x.detach(), dense, out=target)
         else:
-            torch.addmm(bias.detach()[part], x.detach(), dense, out=out[:, part])
+            torch.addmm(bias.detach()[part].to(x.dtype), x.detach(), dense, out=target)
+        if out.dtype != x.dtype:
+            out[:, part] = target
         del dense  # the next part reuses its memory
 
 
 def _forward(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Groups) -> Tensor:
+    out = x.new_empty(x.shape[0], matrix.rows.shape[-2])
+    _forward_into(out, x, matrix, bias, groups)
+    return out
+
+
+def _forward_into(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Groups) -> None:
     layout, rows = matrix.layout, matrix.rows.shape[-2]
     if _has_basis(layout) or layout.columns < layout.stored_columns or x.data_ptr() % VECTOR_BYTES:
         stored = x.new_empty(x.shape[0], layout.stored_columns)
         change_basis(stored, x, matrix, groups, to_stored=True)
         x = stored
-    out = x.new_empty(x.shape[0], rows)
     whole = rows // TILE_ROWS * TILE_ROWS
     if _suits_vendor(x, groups):
         _vendor_product(out, x, matrix, bias, transposed=False)
@@ -112,7 +134,6 @@ def _forward(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Group
             _fused_forward(out[:, part], x, _some_rows(matrix, part), None if bias is None else bias[part], groups)
     else:
         _fused_forward(out, x, matrix, bias, groups)
-    return out
 
 
 def _fused_forward(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Groups) -> None:

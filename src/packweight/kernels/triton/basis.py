@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 from packweight.formats.layout import ceil_div
 from packweight.formats.matrix import PackedMatrix
 from packweight.kernels.triton.experts import Groups, find_tokens
-from packweight.kernels.triton.instructions import await_inputs, narrowed
+from packweight.kernels.triton.instructions import narrowed
 from packweight.kernels.triton.launch import launch
 
 _BLOCK = constexpr(1024)
@@ -48,7 +48,6 @@ def _change_basis(
     BLOCKS: constexpr,
     TO_STORED: constexpr,
 ) -> None:
-    await_inputs()
     expert, token, _ = find_tokens(tl.program_id(0), tl.num_programs(0), m_sizes, experts, 1, EXPERTS)
     if order is not None:
         order += expert.to(tl.int64) * shared_words

@@ -7,7 +7,6 @@ from triton.language import constexpr, tensor
 
 from packweight.formats.layout import ceil_div
 from packweight.formats.matrix import PackedMatrix
-from packweight.kernels.triton.instructions import await_inputs
 from packweight.kernels.triton.launch import launch
 from packweight.kernels.triton.operands import Weight, operand
 from packweight.kernels.triton.spans import TILE_ROWS, decode_tile, find_rows
@@ -32,7 +31,6 @@ def _expand(
     across = tl.cdiv(columns, COLUMNS)
     place = tl.program_id(0) // across * TILE_ROWS + tl.arange(0, TILE_ROWS)
     start = tl.program_id(0) % across
-    await_inputs()
     row = place
     if ids is not None:
         wanted = tl.load(ids + place, place < count, other=0)

@@ -8,7 +8,6 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from packweight.formats.layout import ceil_div
-from packweight.kernels.triton.instructions import await_inputs
 
 
 class Groups(NamedTuple):
@@ -40,7 +39,6 @@ def find_tokens(
     if EXPERTS == 0:
         expert, first, stop = tl.cast(0, tl.int32), slot.to(tl.int64) * SIZE, tokens
     else:
-        await_inputs()
         each = tl.arange(0, EXPERTS)
         counts = tl.load(m_sizes + each, each < experts - 1, other=tokens)
         counts = tl.minimum(tl.maximum(counts, 0), tokens)

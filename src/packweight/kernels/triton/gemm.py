@@ -15,10 +15,10 @@ from triton.language import constexpr, tensor
 
 from packweight.formats.layout import ceil_div
 from packweight.kernels.triton.experts import Groups, find_tokens
-from packweight.kernels.triton.instructions import FULL_PRECISION, await_inputs, narrowed
+from packweight.kernels.triton.instructions import FULL_PRECISION, narrowed
 from packweight.kernels.triton.launch import capability, launch, processors
 from packweight.kernels.triton.operands import Form, Operand, Weight
-from packweight.kernels.triton.spans import decode_tile, find_rows, prefetch_spans
+from packweight.kernels.triton.spans import decode_tile, find_rows
 from packweight.kernels.triton.tables import find_tables
 
 _FEWEST_STEPS = 4
@@ -67,21 +67,16 @@ def _gemm(
     token = first + tl.arange(0, TOKENS)[None, :]
     output = tile * OUTPUTS + tl.arange(0, OUTPUTS)
     SPANS: constexpr = (OUTPUTS if TRANSPOSED else DEPTH) // FORM.span
-    if not TRANSPOSED:
-        prefetch_spans(weight, expert, tile * OUTPUTS, split * steps * SPANS, OUTPUTS, SPANS, FORM)
-    await_inputs()
     tables = find_tables(weight, expert, FORM)
     sums = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     for step in range(split * steps, tl.minimum((split + 1) * steps, tl.cdiv(inputs, DEPTH))):
         depth = step * DEPTH + tl.arange(0, DEPTH)
         right = tl.load(x + token * inputs + depth[:, None], (token < stop) & (depth[:, None] < inputs), other=0.0)
         if TRANSPOSED:
-            prefetch_spans(weight, expert, (step + 1) * DEPTH, tile * SPANS, DEPTH, SPANS, FORM)
             span = tile * SPANS + tl.arange(0, SPANS)
             rows = find_rows(weight, expert, depth[None, :], FORM)
             left = decode_tile(weight, tables, rows, span, DECODER, FORM, x.dtype.element_ty).T
         else:
-            prefetch_spans(weight, expert, tile * OUTPUTS, (step + 1) * SPANS, OUTPUTS, SPANS, FORM)
             span = step * SPANS + tl.arange(0, SPANS)
             rows = find_rows(weight, expert, output[None, :], FORM)
             left = _transpose_rows(decode_tile(weight, tables, rows, span, DECODER, FORM, x.dtype.element_ty), RUN)
@@ -89,7 +84,7 @@ def _gemm(
     if not TRANSPOSED:
         sums = _transpose_rows(sums, OUTPUTS // RUN)
     if bias is not None:
-        sums += tl.load(bias + output, output < outputs).to(tl.float32)[:, None]
+        sums += tl.load(bias + expert * outputs + output, output < outputs).to(tl.float32)[:, None]
     target = out + (split * tokens + token) * out_stride + output[:, None]
     tl.store(target, narrowed(sums, out.dtype.element_ty), (token < stop) & (output[:, None] < outputs))
 
@@ -98,7 +93,6 @@ def _gemm(
 def _add_parts(
     out: tensor, parts: tensor, bias: tensor, outputs: tensor, out_stride: tensor, splits: tensor, BLOCK: constexpr
 ) -> None:
-    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     output = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

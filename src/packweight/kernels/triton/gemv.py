@@ -13,10 +13,10 @@ from packweight.formats.layout import ceil_div
 from packweight.kernels.triton.decoders.floats import unpack_floats
 from packweight.kernels.triton.experts import Groups, find_tokens
 from packweight.kernels.triton.fields import single
-from packweight.kernels.triton.instructions import await_inputs, byte_of, fetch, narrowed
+from packweight.kernels.triton.instructions import byte_of, fetch, narrowed
 from packweight.kernels.triton.launch import launch, processors
 from packweight.kernels.triton.operands import Operand, Weight
-from packweight.kernels.triton.spans import TILE_ROWS, decode_spans, find_rows, prefetch_spans, span_values
+from packweight.kernels.triton.spans import TILE_ROWS, decode_spans, find_rows, span_values
 from packweight.kernels.triton.tables import find_tables
 
 # The bits of a small integer n, read as a float32, are the subnormal n * 2^-149, which GPUs multiply at full speed.
@@ -91,14 +91,11 @@ def _gemv(
 ) -> None:
     expert, token, _ = find_tokens(tl.program_id(0) % tokens, tokens, m_sizes, experts, 1, EXPERTS)
     first_row = tl.program_id(0) // tokens * TILE_ROWS
-    prefetch_spans(weight, expert, first_row, 0, TILE_ROWS, SPANS, FORM)
-    await_inputs()
     row = first_row + tl.arange(0, TILE_ROWS)
     tables, cursor = find_tables(weight, expert, FORM), find_rows(weight, expert, row[None, :], FORM)
     x += token * weight.spans * FORM.span
     sums = tl.zeros((SPANS, TILE_ROWS), tl.float32)
     for start in range(0, weight.spans, SPANS):
-        prefetch_spans(weight, expert, first_row, start + SPANS, TILE_ROWS, SPANS, FORM)
         span = start + tl.arange(0, SPANS)
         decoded = decode_spans(weight, tables, cursor, span[:, None], DECODER, FORM)
         inputs = _activations(x, tl.minimum(span, weight.spans - 1), FORM.span)
@@ -109,7 +106,7 @@ def _gemv(
         sums += tl.where(span[:, None] < weight.spans, part, 0.0)
     total = tl.sum(sums, 0)
     if bias is not None:
-        total += tl.load(bias + row, row < weight.rows).to(tl.float32)
+        total += tl.load(bias + expert * weight.rows + row, row < weight.rows).to(tl.float32)
     tl.store(out + token * out_stride + row, narrowed(total, out.dtype.element_ty), row < weight.rows)
 
 

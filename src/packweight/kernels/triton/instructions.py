@@ -5,8 +5,6 @@ import triton
 import triton.language as tl
 from triton import knobs
 from triton.language import constexpr, tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
 
 _INTERPRETED = constexpr(knobs.runtime.interpret)
 PTX = constexpr(not knobs.runtime.interpret and torch.version.hip is None)
@@ -47,24 +45,6 @@ def _biased_byte(word: tensor, BYTE: constexpr) -> tensor:
 @triton.jit
 def byte_as_float(word: tensor, BYTE: constexpr, zero: tensor) -> tensor:
     return _biased_byte(word, BYTE) - (_BIAS + zero)
-
-
-@triton.jit
-def prefetch(pointer: tensor) -> None:
-    """Starts moving the memory at these addresses into the L2 cache."""
-    if PTX:
-        address = [pointer.to(tl.int64, bitcast=True)]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", address, tl.int32, False, 1)
-    elif _INTERPRETED:
-        tl.load(pointer)  # so that tests see the addresses
-
-
-@triton.jit
-def await_inputs() -> None:
-    """Lets the next kernel start its prefetches, and waits until the previous one has finished."""
-    if PTX and cuda_capability_geq(9):
-        gdc_launch_dependents()
-        gdc_wait()
 
 
 @triton.jit

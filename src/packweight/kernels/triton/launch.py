@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from triton import JITFunction
+from triton.language import constexpr
 from triton.language.target_info import current_target
 
-from packweight.kernels.triton.operands import VECTOR_BYTES, Weight
+from packweight.kernels.triton.operands import VECTOR_BYTES
 
 _H100_PROCESSORS = 132
 _MOST_REMEMBERED = 4096
@@ -18,31 +19,29 @@ _compiled: dict[tuple, Any] = {}
 
 
 def _traits(argument: Any) -> Any:
-    """At least what Triton compiles a kernel for."""
+    """At least what Triton compiles a kernel for, and no tensor."""
     if isinstance(argument, Tensor):
         return argument.dtype, argument.data_ptr() % VECTOR_BYTES
-    if type(argument) is Weight:
-        return _traits(argument.data), _traits(argument.shared), argument[2:]
-    return argument
+    if isinstance(argument, tuple):
+        return type(argument), *map(_traits, argument)
+    if type(argument) is constexpr:
+        return constexpr, _traits(argument.value)
+    return type(argument), argument  # 1, 1.0 and True are equal
 
 
 def launch(kernel: JITFunction, grid: tuple[int, int, int], out: Tensor, *arguments: Any, **options: int) -> None:
-    """Runs on the current stream of the device of `out`, which is every kernel's first argument.
-
-    A kernel may start while the one before it still runs, so it calls `await_inputs` before it loads or stores.
-    """
+    """Runs on the current stream of the device of `out`, which is every kernel's first argument."""
     device = out.get_device()
     if device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, out, *arguments, **options)
-    key = (kernel.fn, device, _traits(out), *map(_traits, arguments), *options.values())
+    key = (kernel.fn, device, _traits(out), *map(_traits, arguments), *options.items())
     if compiled := _compiled.get(key):
         return compiled[grid](out, *arguments)
-    early = {"launch_pdl": True} if capability(out.device) >= 90 else {}
     if torch.version.hip:
         options.pop("maxnreg", None)
     # Formats say where they round, so the only fused multiply-adds are those that are written as such.
-    compiled = kernel[grid](out, *arguments, enable_fp_fusion=False, **early, **options)
+    compiled = kernel[grid](out, *arguments, enable_fp_fusion=False, **options)
     if len(_compiled) >= _MOST_REMEMBERED:
         _compiled.clear()
     _compiled[key] = compiled

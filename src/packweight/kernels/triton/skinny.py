@@ -13,10 +13,10 @@ from triton.language import constexpr, tensor
 from packweight.formats.layout import ceil_div
 from packweight.kernels.triton.experts import Groups, find_tokens
 from packweight.kernels.triton.fields import joined
-from packweight.kernels.triton.instructions import await_inputs, narrowed, opaque
+from packweight.kernels.triton.instructions import narrowed, opaque
 from packweight.kernels.triton.launch import launch, processors
 from packweight.kernels.triton.operands import Operand, Weight
-from packweight.kernels.triton.spans import decode_spans, find_rows, prefetch_spans, span_weights
+from packweight.kernels.triton.spans import decode_spans, find_rows, span_weights
 from packweight.kernels.triton.tables import find_tables
 
 SKINNY_TOKENS = 8
@@ -61,7 +61,6 @@ def _skinny(
     EXPERTS: constexpr,
     ROWS: constexpr,
     WARPS: constexpr,
-    AHEAD: constexpr,
 ) -> None:
     DTYPE: constexpr = x.dtype.element_ty
     SPANS: constexpr = 4 * WARPS
@@ -70,8 +69,6 @@ def _skinny(
     if first >= stop:
         return
     first_row = tl.program_id(0) // slots * ROWS
-    prefetch_spans(weight, expert, first_row, 0, ROWS, AHEAD * SPANS, FORM)
-    await_inputs()
     thread = tl.arange(0, 32 * WARPS)
     quad, first_span = thread // 4 % 8, thread // 32 * 4 + thread % 4
     tables = find_tables(weight, expert, FORM)
@@ -79,7 +76,6 @@ def _skinny(
     x += (first + quad) * weight.spans * FORM.span
     sums = tl.zeros((WARPS, ROWS, 8), tl.float32)
     for start in range(0, weight.spans, SPANS):
-        prefetch_spans(weight, expert, first_row, start + AHEAD * SPANS, ROWS, SPANS, FORM)
         span = start + first_span
         weights = span_weights(decode_spans(weight, tables, cursor, span[:, None], DECODER, FORM), FORM, DTYPE)
         present = (first + quad < stop) & (span < weight.spans)
@@ -88,8 +84,9 @@ def _skinny(
     line, token = tl.arange(0, ROWS)[:, None], first + tl.arange(0, 8)[None, :]
     row, total = first_row + line % 8 * RUN + line // 8, tl.sum(sums, 0)
     if bias is not None:
-        total += tl.load(bias + row, row < weight.rows).to(tl.float32)
-    tl.store(out + token * out_stride + row, narrowed(total, DTYPE), (token < stop) & (row < weight.rows))
+        total += tl.load(bias + expert * weight.rows + row, row < weight.rows).to(tl.float32)
+    present = (token < stop) & (row < weight.rows)
+    tl.store(out + token * out_stride + row, narrowed(total, out.dtype.element_ty), present)
 
 
 def skinny(out: Tensor, x: Tensor, matrix: Operand, bias: Tensor | None, groups: Groups) -> None:
@@ -97,7 +94,7 @@ def skinny(out: Tensor, x: Tensor, matrix: Operand, bias: Tensor | None, groups:
     tokens, rows = x.shape[0], matrix.weight.rows
     slots = groups.slots(tokens, SKINNY_TOKENS)
     # With 72 registers, all the programs of an MLP's tall weight are on the device at once.
-    warps, ahead, registers = (4, 1, 72) if slots * rows >= 64 * processors(x.device) else (8, 2, 128)
-    sizes = (tokens, slots, out.stride(0), *groups.arguments(), 16, warps, ahead)
+    warps, registers = (4, 72) if slots * rows >= 64 * processors(x.device) else (8, 128)
+    sizes = (tokens, slots, out.stride(0), *groups.arguments(), 16, warps)
     options = {"num_warps": warps, "num_stages": 1, "maxnreg": registers if groups.m_sizes is None else 128}
     launch(_skinny, (slots * ceil_div(rows, 16), 1, 1), out, x, bias, *matrix, *sizes, **options)

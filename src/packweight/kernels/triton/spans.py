@@ -6,12 +6,11 @@ from triton.language import constexpr, tensor
 
 from packweight.formats import tiling
 from packweight.kernels.triton.fields import Cursor, Tables, advance, element, half, joined, single, table_entry, word
-from packweight.kernels.triton.instructions import byte_as_float, narrowed, prefetch
+from packweight.kernels.triton.instructions import byte_as_float, narrowed
 from packweight.kernels.triton.operands import Weight
 from packweight.kernels.triton.pairs import scaled_pairs
 
 TILE_ROWS = constexpr(tiling.TILE_ROWS)
-_LINE_BYTES = constexpr(64)
 
 
 @triton.jit
@@ -29,22 +28,6 @@ def find_rows(weight: Weight, expert: tensor, row: tensor, FORM: constexpr) -> C
         first = tl.cast(expert, tl.int64) * weight.rows + (row - lane)
     ALIGNED: constexpr = tl.uint32 if FORM.alignment == 4 else tl.uint16 if FORM.alignment == 2 else tl.uint8
     return Cursor((weight.data + first * weight.row_bytes).to(tl.pointer_type(ALIGNED)), stride, lane)
-
-
-@triton.jit
-def prefetch_spans(
-    weight: Weight, expert: tensor, row: tensor, span: tensor, ROWS: constexpr, SPANS: constexpr, FORM: constexpr
-) -> None:
-    """Asks for the blocks of ROWS rows from `row` and SPANS spans from `span`, which are contiguous in each tile.
-
-    The assembler moves loads down to their uses to save registers, so by themselves few of them are in flight.
-    """
-    if FORM.whole_tiles and FORM.block_bytes > 0:
-        LINES: constexpr = max(SPANS // FORM.parts, 1) * FORM.block_bytes * TILE_ROWS // _LINE_BYTES + 1
-        line = tl.minimum(tl.arange(0, triton.next_power_of_2(LINES)), LINES - 1)
-        offset = (weight.header_bytes + span // FORM.parts * FORM.block_bytes) * TILE_ROWS + line * _LINE_BYTES
-        tiles = find_rows(weight, expert, tl.arange(0, ROWS // TILE_ROWS)[None, :] * TILE_ROWS + row, FORM).pointer
-        prefetch(tiles.to(tl.pointer_type(tl.uint8)) + tl.minimum(offset, weight.row_bytes * TILE_ROWS - 1)[:, None])
 
 
 @triton.jit
