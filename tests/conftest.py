@@ -50,8 +50,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def steps(monkeypatch):
     """For each step that reaches the engine, the number of new tokens of each of its sequences."""
-    from packweight.engine.cpu import Executor
+    from packweight.engine.executor import Executor
 
-    calls, step = [], Executor.step
-    monkeypatch.setattr(Executor, "step", lambda *args: calls.append(args[2]) or step(*args))
+    calls, check = [], Executor.check_step
+    monkeypatch.setattr(Executor, "check_step", lambda *args: calls.append(args[2]) or check(*args))
+    return calls
+
+
+@pytest.fixture
+def choices(monkeypatch):
+    """One entry for each token that the CPU's sampler chose."""
+    from packweight.engine.cpu import CpuSampler
+
+    calls, choose = [], CpuSampler.choose
+    monkeypatch.setattr(CpuSampler, "choose", lambda *args: calls.extend(args[2]) or choose(*args))
     return calls

@@ -1,10 +1,16 @@
 """A tiny model of each family that the engine runs, with settings that make each of its parts count."""
 
+import random
+
 import torch
 import transformers
+from support import relative_error
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import packweight as pw
+from packweight.engine.devices import executor_for
+from packweight.engine.executor import LanguageModel
+from packweight.models.fused.describe import describe, describe_ends
 
 _SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
@@ -97,3 +103,42 @@ def packed_model(family="llama", format="f32", **changes):
 def ordinary(call, *args, **kwargs):
     with pw.fused_step(False):
         return call(*args, **kwargs)
+
+
+class Driver:
+    """Keeps each sequence's tokens, to check each step against the modules."""
+
+    def __init__(self, family, device="cpu", **changes):
+        self.family, self.model = family, packed_model(family, **changes).to(device)
+        executor = executor_for(describe(self.model.model), self.model.dtype)
+        self.engine = LanguageModel(executor, describe_ends(self.model, self.model.model, 0))
+        self.tokens = {}
+
+    def new(self):
+        sequence = self.engine.executor.sequence()
+        self.tokens[sequence] = []
+        return sequence
+
+    def feed(self, counts, check=True):
+        new = [torch.randint(3, 96, (count,)).tolist() for count in counts.values()]
+        positions = [list(range(sequence.length, sequence.length + count)) for sequence, count in counts.items()]
+        logits = self.engine.logits(list(counts), new, positions)
+        for sequence, tokens, row in zip(counts, new, logits, strict=True):
+            self.tokens[sequence] = self.tokens[sequence][: sequence.length - len(tokens)] + tokens
+            if check:
+                ids = torch.tensor([self.tokens[sequence]], device=logits.device)
+                assert relative_error(row, ordinary(self.model, ids, use_cache=False).logits[0, -1]) < 3e-3
+
+    def shuffle(self, rounds, counts):
+        """Sequences join, leave, fork and go back."""
+        chance, sequences = random.Random(self.family), [self.new()]
+        for _ in range(rounds):
+            chosen = chance.sample(sequences, chance.randint(1, min(3, len(sequences))))
+            self.feed({sequence: chance.choice(counts) for sequence in chosen})
+            sequences += [self.new(), chosen[0].fork()]
+            self.tokens[sequences[-1]] = self.tokens[chosen[0]]
+            wanted = chosen[-1].length - chance.randint(0, min(3, chosen[-1].length))
+            reached = chosen[-1].reachable(wanted)
+            chosen[-1].roll_back(wanted)
+            assert chosen[-1].length == reached <= wanted
+            self.feed({chosen[-1]: 1, sequences[-1]: 1})

@@ -1,12 +1,13 @@
-"""The native sampler against transformers' logits processors."""
+"""Both samplers against transformers' logits processors. The GPU's is in torch, so it runs on CPU tensors too."""
+
+import random
 
 import pytest
 import torch
 from transformers import generation
 
 import packweight as pw
-from packweight.engine.sampler import Sampler, Sampling
-from packweight.kernels.cpu import native
+from packweight.engine.sampler import Sampling
 
 SETTINGS = [
     {"temperature": 1},
@@ -18,6 +19,28 @@ SETTINGS = [
     {"temperature": 1, "top_p": 0},
     {"temperature": 1, "top_k": 10**6, "min_p": 1},
 ]
+
+
+@pytest.fixture(params=["cpu", "gpu on the cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def sampler(request):
+    """Makes a function from a batch of logits to its tokens."""
+    if request.param == "cpu":
+        from packweight.engine.cpu import CpuSampler as kind
+    else:
+        pytest.importorskip("triton")
+        from packweight.engine.gpu.sampler import GpuSampler as kind
+    device = "cuda" if request.param == "gpu" else "cpu"
+
+    def make(prompts=((),), seeds=(0,), **settings):
+        made = kind(Sampling(**settings), prompts, seeds)
+
+        def choose(logits, suppressed=(), rows=None):
+            rows = list(range(len(prompts))) if rows is None else rows
+            return made.choose(logits.repeat(len(rows), 1).to(device), rows, suppressed)
+
+        return choose
+
+    return make
 
 
 def transformers_distribution(logits, prompt, temperature, top_k=0, top_p=1, min_p=0, repetition_penalty=1):
@@ -33,47 +56,46 @@ def transformers_distribution(logits, prompt, temperature, top_k=0, top_p=1, min
 
 @pytest.mark.parametrize("size", [7, 1000, 20_011])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_the_distribution_is_that_of_transformers(settings, size):
+def test_the_distribution_is_that_of_transformers(sampler, settings, size, monkeypatch):
     """Evenly spaced chances give each token its share, to within one draw."""
     logits, draws = 3 * torch.randn(size), 500
-    prompt = logits.topk(3).indices.tolist()
-    sampling, counts = native.Sampling(Sampling(**settings), None), torch.zeros(size)
-    for draw in range(draws):
-        row = logits.clone()
-        counts[native.sample(row.data_ptr(), size, sampling, dict.fromkeys(prompt, 0), [], (draw + 0.5) / draws)] += 1
+    prompt, chances = logits.topk(3).indices.tolist(), ((draw + 0.5) / draws for draw in range(draws))
+    monkeypatch.setattr(random.Random, "random", lambda _: next(chances))
+    counts = torch.tensor(sampler([prompt] * draws, range(draws), **settings)(logits)).bincount(minlength=size)
     expected = transformers_distribution(logits, prompt, **settings)
     assert not counts[expected == 0].any()
-    assert (counts.cumsum(0) - draws * expected.cumsum(0)).abs().max() < 0.51
+    by_id, by_chance = torch.arange(size), expected.argsort(descending=True)  # a sampler may take either order
+    assert min((counts - draws * expected)[order].cumsum(0).abs().max() for order in (by_id, by_chance)) < 0.51
 
 
-def test_ties_with_the_last_of_the_top_k_stay():
-    sampler = Sampler(Sampling(temperature=1, top_k=2))
-    assert {sampler.choose(torch.tensor([1.0, 0, 1, 2, 1])) for _ in range(200)} == {0, 2, 3, 4}
+def test_ties_with_the_last_of_the_top_k_stay(sampler):
+    choose = sampler(temperature=1, top_k=2)
+    assert {choose(torch.tensor([1.0, 0, 1, 2, 1]))[0] for _ in range(200)} == {0, 2, 3, 4}
 
 
-def test_greedy_is_argmax():
+def test_greedy_is_argmax(sampler):
     for logits in (torch.randn(1000), torch.zeros(300), torch.tensor([1, torch.nan, 3])):
-        assert Sampler(Sampling()).choose(logits.clone()) == logits.argmax()
+        assert sampler()(logits) == [logits.argmax()]
 
 
-def test_suppressed_tokens_and_penalties():
+def test_suppressed_tokens_and_penalties(sampler):
     logits = torch.tensor([5.0, 4.6, 4.2, 0])
-    assert Sampler(Sampling()).choose(logits.clone(), [0, 1, 99]) == 2
-    by_presence = Sampler(Sampling(presence_penalty=1), prompt=[0])
-    assert [by_presence.choose(logits.clone()) for _ in range(5)] == [0, 1, 2, 0, 0]
-    by_frequency = Sampler(Sampling(frequency_penalty=1))
-    assert [by_frequency.choose(logits.clone()) for _ in range(5)] == [0, 1, 2, 0, 1]
+    assert sampler()(logits, [0, 1, 99]) == [2]
+    by_presence = sampler([[0, 99]], presence_penalty=1)
+    assert [by_presence(logits)[0] for _ in range(5)] == [0, 1, 2, 0, 0]
+    by_frequency = sampler(frequency_penalty=1)
+    assert [by_frequency(logits)[0] for _ in range(5)] == [0, 1, 2, 0, 1]
 
 
-def test_a_seed_repeats_its_tokens():
-    def tokens(seed):
-        sampler = Sampler(Sampling(temperature=1), seed=seed)
-        return [sampler.choose(torch.zeros(100)) for _ in range(10)]
+def test_a_row_depends_only_on_its_own_seed_and_prompt(sampler):
+    logits, settings = torch.rand(100), {"temperature": 1, "repetition_penalty": 9}
+    alone, among_others = sampler([[1, 2]], [7], **settings), sampler([[5], [1, 2], [1, 2]], [7, 8, 7], **settings)
+    steps = [among_others(logits, rows=rows) for rows in 5 * [[0, 1, 2]] + 5 * [[1, 2]]]
+    assert [alone(logits)[0] for _ in steps] == [step[-1] for step in steps] != [step[-2] for step in steps]
 
-    assert tokens(1) == tokens(1) != tokens(2)
 
-
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_logits_that_are_not_finite_are_refused(value):
+@pytest.mark.parametrize("settings", [{}, {"top_k": 2}, {"top_p": 0.5, "repetition_penalty": 2}], ids=str)
+@pytest.mark.parametrize("logits", [[0, torch.nan, 1], [0, torch.inf, 1], [-torch.inf] * 3], ids=str)
+def test_logits_that_are_not_finite_are_refused(sampler, logits, settings):
     with pytest.raises(pw.PackweightError, match="not finite"):
-        Sampler(Sampling(temperature=1)).choose(torch.tensor([0, value, 1]))
+        sampler(temperature=1, **settings)(torch.tensor(logits))

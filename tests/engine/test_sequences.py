@@ -1,61 +1,21 @@
 """Ragged batches, forks and rollbacks give what one plain run of each sequence gives."""
 
-import random
 import signal
 
 import pytest
 import torch
-from engine_models import ordinary, packed_model
-from support import relative_error
+from engine_models import Driver
 
 import packweight as pw
-from packweight.engine.cpu import Executor, LanguageModel
-from packweight.engine.sequence import Sequence
-from packweight.models.fused.describe import describe, describe_ends
 
 pytestmark = [pytest.mark.usefixtures("no_gradients"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
 KINDS = ["mixtral", "qwen3_5_text", "lfm2", "granitemoehybrid", "deepseek_v3", "gemma3n_text", "gemma4_text"]
 
 
-class Driver:
-    """Keeps each sequence's tokens, to check each step against the modules."""
-
-    def __init__(self, family, **changes):
-        self.model = model = packed_model(family, **changes)
-        self.engine = LanguageModel(Executor(describe(model.model)), describe_ends(model, model.model, 0))
-        self.tokens = {}
-
-    def new(self):
-        sequence = Sequence(self.engine.executor.shapes)
-        self.tokens[sequence] = []
-        return sequence
-
-    def feed(self, counts, check=True):
-        new = [torch.randint(3, 96, (count,)).tolist() for count in counts.values()]
-        positions = [list(range(sequence.length, sequence.length + count)) for sequence, count in counts.items()]
-        logits = self.engine.logits(list(counts), new, positions)
-        for sequence, tokens, row in zip(counts, new, logits, strict=True):
-            self.tokens[sequence] = self.tokens[sequence][: sequence.length - len(tokens)] + tokens
-            if check:
-                expected = ordinary(self.model, torch.tensor([self.tokens[sequence]]), use_cache=False).logits[0, -1]
-                assert relative_error(row, expected) < 3e-3
-
-
 @pytest.mark.parametrize("family", KINDS)
 def test_sequences_join_leave_fork_and_go_back(family):
-    driver, chance = Driver(family), random.Random(family)
-    sequences = [driver.new()]
-    for _ in range(8):
-        chosen = chance.sample(sequences, chance.randint(1, min(3, len(sequences))))
-        driver.feed({sequence: chance.choice([1, 1, 2, 7, 19]) for sequence in chosen})
-        sequences += [driver.new(), chosen[0].fork()]
-        driver.tokens[sequences[-1]] = driver.tokens[chosen[0]]
-        wanted = chosen[-1].length - chance.randint(0, min(3, chosen[-1].length))
-        reached = chosen[-1].reachable(wanted)
-        chosen[-1].roll_back(wanted)
-        assert chosen[-1].length == reached <= wanted
-        driver.feed({chosen[-1]: 1, sequences[-1]: 1})
+    Driver(family).shuffle(8, [1, 1, 2, 7, 19])
 
 
 @pytest.mark.parametrize(("family", "reached"), [("llama", 38), ("mistral", 38), ("qwen3_5_text", 30)])

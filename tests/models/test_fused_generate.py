@@ -15,7 +15,6 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, St
 
 import packweight as pw
 from packweight.architectures.families import FAMILIES
-from packweight.engine.sampler import Sampler
 from packweight.models.continuation import Continuation
 
 pytestmark = [
@@ -25,14 +24,6 @@ pytestmark = [
 
 PADDED = {"input_ids": IDS, "attention_mask": torch.tensor([[0] * 4 + [1] * 5, [1] * 9])}
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
-
-
-@pytest.fixture
-def choices(monkeypatch):
-    """One entry for each token that the engine's sampler chose."""
-    calls, choose = [], Sampler.choose
-    monkeypatch.setattr(Sampler, "choose", lambda *args: calls.append(1) or choose(*args))
-    return calls
 
 
 def check_same(model, *args, **options):

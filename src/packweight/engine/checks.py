@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from packweight.engine.decoder import (
@@ -20,6 +21,7 @@ from packweight.engine.decoder import (
     Rotation,
     ShortConvolution,
     StateSpace,
+    leaves,
 )
 from packweight.kernels import COMPUTE_DTYPES
 
@@ -31,6 +33,12 @@ class UnsupportedError(Exception):
 def require(condition: Any, otherwise: str) -> None:
     if not condition:
         raise UnsupportedError(otherwise)
+
+
+def device_of(description: Decoder | Ends) -> torch.device:
+    devices = {leaf.device for leaf in leaves(description) if isinstance(leaf, Tensor)}
+    require(len(devices) == 1, "the weights are on several devices")
+    return devices.pop()
 
 
 def check_decoder(decoder: Decoder) -> None:
@@ -71,7 +79,6 @@ def _agree(*conditions: Any) -> None:
 
 
 def _dense(tensor: Tensor) -> None:
-    require(tensor.is_cpu, "the weights are not on the CPU")
     require(type(tensor) is Tensor and tensor.dtype in COMPUTE_DTYPES, "a dense weight is not a plain float tensor")
 
 
@@ -91,7 +98,6 @@ def _norms(size: int, *norms: Norm | None) -> None:
 def _linear(layer: Linear, inputs: int, stack: tuple[int, ...]) -> None:
     _agree(inputs > 0, layer.shapes, *(shape[:-2] == stack and shape[-1] == inputs for shape in layer.shapes))
     _agree(layer.outputs > 0, layer.dense is None or not layer.packed)
-    require(all(matrix.rows.is_cpu for matrix in layer.packed), "the weights are not on the CPU")
     require(not any(matrix.layout.spare_columns for matrix in layer.packed), "a weight is a share of a split one")
     if layer.dense is not None:
         _dense(layer.dense)

@@ -1,91 +1,86 @@
-"""Runs steps in C++. A step takes any sequences, each with its own number of new tokens."""
+"""Runs steps, and chooses tokens, in C++."""
 
 import ctypes
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packweight.engine.checks import check_decoder, check_ends
 from packweight.engine.decoder import Decoder, Ends
+from packweight.engine.executor import Embedded, Executor, TokenStep
+from packweight.engine.sampler import BatchSampler, Sampling
 from packweight.engine.sequence import Sequence
-from packweight.engine.state import state_shape
 from packweight.errors import PackweightError
 from packweight.kernels.cpu import handle, native
 
-_MISFIT = "the inputs, the mask and the cache do not fit this model or each other"
 
-
-class Executor:
-    """From embeddings to hidden states. Making one raises UnsupportedError for a decoder that it cannot run."""
-
+class CpuExecutor(Executor):
     def __init__(self, decoder: Decoder) -> None:
-        check_decoder(decoder)
-        self.decoder = decoder  # keeps the tensors alive, whose addresses C++ holds
-        self.shapes = tuple(state_shape(layer.mixer) for layer in decoder.layers)
-        self.native = native.Decoder(decoder, handle)
+        super().__init__(decoder)
+        self._native = native.Decoder(decoder, handle)
 
-    def hidden_states(
-        self,
-        sequences: list[Sequence],
-        counts: list[int],
-        embeddings: Tensor,
-        angles: list[Tensor],
-        layer_embeddings: Tensor | None = None,
-        last_only: bool = False,
-    ) -> Tensor:
-        """Every tensor has a row for each new token, sequence after sequence. A row of `angles` has the cosines and
-        then the sines. With `last_only`, the result has one row for each sequence."""
-        decoder, tokens = self.decoder, sum(counts)
-        inputs = [embeddings, *angles, *([] if layer_embeddings is None else [layer_embeddings])]
-        widths = [decoder.width, *(2 * pairs for pairs in decoder.rotary_pairs)]
-        widths += [decoder.layer_inputs.projection.outputs] if decoder.layer_inputs else []
-        fits = [each.shape for each in inputs] == [(tokens, width) for width in widths]
-        if not fits or len(angles) != len(decoder.rotary_pairs) or not all(each.is_cpu for each in inputs):
-            raise PackweightError(_MISFIT)
-        inputs = [each.float().contiguous() for each in inputs]
-        addresses = [each.data_ptr() for each in inputs]
-        hidden = inputs[0].new_empty(len(sequences) if last_only else tokens, decoder.width)
-        operands = addresses[0], addresses[-1], addresses[1 : 1 + len(angles)], last_only, hidden.data_ptr()
-        self.step(sequences, counts, lambda batch: native.run_embeddings(self.native, batch, *operands))
+    def path(self) -> str:
+        return native.path()
+
+    def sampler(self, sampling: Sampling, prompts: list[list[int]], seeds: list[int]) -> BatchSampler:
+        return CpuSampler(sampling, prompts, seeds)
+
+    def token_step(self, ends: Ends) -> TokenStep:
+        model, outputs = (self._native, native.Ends(ends, handle)), ends.head.outputs
+
+        def step(sequences: list[Sequence], counts: list[int], ids: list[int], positions: list[int]) -> Tensor:
+            logits = torch.empty(len(sequences), outputs, dtype=torch.float32, device="cpu")
+            _step(
+                sequences,
+                counts,
+                lambda batch: native.run_tokens(*model, batch, ids, positions, True, logits.data_ptr()),
+            )
+            return logits
+
+        return step
+
+    def _hidden_states(self, sequences: list[Sequence], counts: list[int], inputs: Embedded, last_only: bool) -> Tensor:
+        embeddings, angles, layer_embeddings = inputs
+        hidden = embeddings.new_empty(len(sequences) if last_only else len(embeddings), self.decoder.width)
+        addresses = embeddings.data_ptr(), 0 if layer_embeddings is None else layer_embeddings.data_ptr()
+        operands = *addresses, [each.data_ptr() for each in angles], last_only, hidden.data_ptr()
+        _step(sequences, counts, lambda batch: native.run_embeddings(self._native, batch, *operands))
         return hidden
 
-    def step(self, sequences: list[Sequence], counts: list[int], run: Callable[[Any], None]) -> None:
-        fits = all(sequence.shapes == self.shapes for sequence in sequences)
-        if not fits or len(set(sequences)) != len(counts) or min(counts) < 1:
-            raise PackweightError(_MISFIT)
-        batch, lengths = [], [sequence.length for sequence in sequences]
-        for sequence, count in zip(sequences, counts, strict=True):
-            states, visible = sequence.prepare(count).buffer_info()[0], sequence.visible
-            mask = (0, 0) if visible is None else (visible.data_ptr(), len(visible))
-            batch.append((states, ctypes.addressof(sequence.counter), count, *mask))
-        try:
-            run(batch)
-        except BaseException as error:
-            # Ctrl-C stops only steps in which every sequence has several tokens, and so has just been checkpointed.
-            if sequences[0].length == lengths[0] and (min(counts) > 1 or isinstance(error, Exception)):
-                for sequence in sequences:
-                    sequence.abandon_step()
-            raise
+
+def _step(sequences: list[Sequence], counts: list[int], run: Callable[[Any], None]) -> None:
+    batch, length = [], sequences[0].length
+    for sequence, count in zip(sequences, counts, strict=True):
+        states, visible = sequence.prepare(count).buffer_info()[0], sequence.visible
+        mask = (0, 0) if visible is None else (visible.data_ptr(), len(visible))
+        batch.append((states, ctypes.addressof(sequence.counter), count, *mask))
+    try:
+        run(batch)
+    except BaseException as error:
+        # Ctrl-C stops only steps in which every sequence has several tokens, and so has just been checkpointed.
+        if sequences[0].length == length and (min(counts) > 1 or isinstance(error, Exception)):
+            for sequence in sequences:
+                sequence.abandon_step()
+        raise
 
 
-class LanguageModel:
-    """From tokens to logits. Making one raises UnsupportedError for ends that do not fit."""
+class CpuSampler:
+    def __init__(self, sampling: Sampling, prompts: list[list[int]], seeds: list[int]) -> None:
+        self._native, self._penalises = native.Sampling(sampling, None), sampling.penalises
+        self._randoms = list(map(random.Random, seeds))
+        self._counts = [dict.fromkeys(prompt if self._penalises else (), 0) for prompt in prompts]
 
-    def __init__(self, executor: Executor, ends: Ends) -> None:
-        check_ends(executor.decoder, ends)
-        self.executor, self.ends = executor, ends
-        self.vocabulary, self._logits = ends.embedding.table.outputs, ends.head.outputs
-        self._native = native.Ends(ends, handle)
-
-    def logits(self, sequences: list[Sequence], tokens: list[list[int]], positions: list[list[int]]) -> Tensor:
-        """Adds each sequence's tokens to it, and returns the logits after its last."""
-        counts = list(map(len, tokens))
-        ids, places = ([value for row in rows for value in row] for rows in (tokens, positions))
-        if counts != list(map(len, positions)) or not ids or min(ids) < 0 or max(ids) >= self.vocabulary:
-            raise PackweightError(f"each new token needs a position, and an id from 0 to {self.vocabulary - 1}")
-        logits = torch.empty(len(sequences), self._logits, dtype=torch.float32, device="cpu")
-        model, operands = (self.executor.native, self._native), (ids, places, True, logits.data_ptr())
-        self.executor.step(sequences, counts, lambda batch: native.run_tokens(*model, batch, *operands))
-        return logits
+    def choose(self, logits: Tensor, rows: list[int], suppressed: Iterable[int] = ()) -> list[int]:
+        if logits.dtype != torch.float32 or not logits.is_cpu or logits.shape[:-1] != (len(rows),):
+            raise PackweightError("the sampler takes a row of float32 logits on the CPU for each sequence")
+        logits, tokens, suppressed = logits.contiguous(), [], list(suppressed)
+        size = logits.shape[1]
+        for place, row in enumerate(rows):
+            counts, chance = self._counts[row], self._randoms[row].random()
+            token = native.sample(logits.data_ptr() + 4 * size * place, size, self._native, counts, suppressed, chance)
+            if self._penalises:
+                counts[token] = counts.get(token, 0) + 1
+            tokens.append(token)
+        return tokens

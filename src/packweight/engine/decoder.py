@@ -3,8 +3,9 @@
 Dense tensors are read where they lie, so a write to one takes effect. A setting of 0 is one that is not in use.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -307,3 +308,16 @@ class Ends:
     head: Projection
     logit_scale: float = 1
     softcap: float = 0
+
+
+def leaves(description: Any) -> Iterator[Any]:
+    """Every tensor and setting in a description or a part of one, and the length of each tuple."""
+    if is_dataclass(description):
+        parts = [getattr(description, field.name) for field in fields(description)]
+    elif type(description) is tuple:
+        parts = [len(description), *description]
+    else:
+        yield description
+        return
+    for part in parts:
+        yield from leaves(part)

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from packweight.engine.state import CacheShape, KeyValues, Recurrence, RecurrenceShape, Shape
@@ -26,14 +27,18 @@ class Sequence:
     their windows need. A sequence that is not `reversible` keeps no checkpoints."""
 
     def __init__(
-        self, shapes: tuple[Shape, ...], reaches: Mapping[int, int] | None = None, reversible: bool = True
+        self,
+        shapes: tuple[Shape, ...],
+        device: torch.device,
+        reaches: Mapping[int, int] | None = None,
+        reversible: bool = True,
     ) -> None:
-        self.shapes, self.reversible = shapes, reversible
+        self.shapes, self.device, self.reversible = shapes, device, reversible
         windows = {index: shape.window for index, shape in enumerate(shapes) if isinstance(shape, CacheShape)}
         self.reaches = {index: size - 1 for index, size in windows.items() if size} if reaches is None else reaches
         self.keeps_all = False  # no rows are dropped, although they are out of reach
         self.visible: Tensor | None = None  # bool, and False for padding. Later positions are all visible
-        # The executor adds to this itself, so that Ctrl-C cannot come between a step and its count.
+        # The C++ executor adds to this itself, so that Ctrl-C cannot come between a step and its count.
         self.counter = ctypes.c_int64()
         self._recurrent = {index for index, shape in enumerate(shapes) if isinstance(shape, RecurrenceShape)}
         self._checkpoints: list[_Checkpoint] = []
@@ -49,7 +54,7 @@ class Sequence:
         self.states, self.counter.value = states, length
 
     def prepare(self, count: int) -> "array[int]":
-        """Makes room for a step, and returns each layer's addresses and sizes, as in csrc/engine/step.h."""
+        """Makes room for a step, and returns each layer's addresses and sizes, as LayerState has them."""
         length = self.length
         if self.reversible and length and (count > 1 or self._after_prompt):
             self._save_checkpoint()
@@ -65,9 +70,9 @@ class Sequence:
     def _grown(self, index: int, shape: CacheShape | RecurrenceShape, count: int) -> KeyValues | Recurrence:
         state, length = self.states.get(index), self.length
         if isinstance(shape, RecurrenceShape):
-            return state or Recurrence.empty(shape)
+            return state or Recurrence.empty(shape, self.device)
         if not isinstance(state, KeyValues):
-            return KeyValues.empty(shape, 0, count + _SPARE_POSITIONS)
+            return KeyValues.empty(shape, 0, count + _SPARE_POSITIONS, self.device)
         if length + count <= state.start + state.capacity:
             return state
         start = self.oldest(index)
@@ -88,7 +93,7 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """Another sequence that starts with this one's tokens."""
-        twin, states = Sequence(self.shapes, self.reaches, self.reversible), self.states.copy()
+        twin, states = Sequence(self.shapes, self.device, self.reaches, self.reversible), self.states.copy()
         for index, state in states.items():
             if isinstance(state, KeyValues):
                 states[index] = state.moved(self.oldest(index), self.length, state.capacity)

@@ -11,7 +11,7 @@ from packweight.engine.decoder import Attention, LatentAttention, Mixer, ShortCo
 from packweight.formats.layout import ceil_div
 
 # A head's matrix is kept in blocks of this many columns, each of which a thread holds in its first-level cache.
-_STATE_COLUMNS = 32
+STATE_COLUMNS = 32
 
 
 class CacheShape(NamedTuple):
@@ -51,8 +51,8 @@ class KeyValues:
     start: int
 
     @classmethod
-    def empty(cls, shape: CacheShape, start: int, capacity: int) -> "KeyValues":
-        keys = torch.empty(shape.heads, capacity, shape.key_size, dtype=torch.float16, device="cpu")
+    def empty(cls, shape: CacheShape, start: int, capacity: int, device: torch.device) -> "KeyValues":
+        keys = torch.empty(shape.heads, capacity, shape.key_size, dtype=torch.float16, device=device)
         values = keys.new_empty(shape.heads, capacity, shape.value_size)
         return cls(keys, values, keys.new_empty(2, shape.heads, capacity, dtype=torch.float32), start)
 
@@ -68,7 +68,7 @@ class KeyValues:
     def moved(self, start: int, stop: int, capacity: int) -> "KeyValues":
         """A copy of the positions from `start` to `stop`."""
         heads, _, key_size = self.keys.shape
-        copy = self.empty(CacheShape(heads, key_size, self.values.shape[2], 0), start, capacity)
+        copy = self.empty(CacheShape(heads, key_size, self.values.shape[2], 0), start, capacity, self.keys.device)
         old, new = slice(start - self.start, stop - self.start), slice(stop - start)
         copy.keys[:, new], copy.values[:, new] = self.keys[:, old], self.values[:, old]
         copy.scales[..., new] = self.scales[..., old]
@@ -90,20 +90,20 @@ def _narrowed(rows: Tensor) -> tuple[Tensor, Tensor]:
 @dataclass(eq=False)
 class Recurrence:
     history: Tensor  # the convolution's last inputs, [taps - 1, channels]
-    memory: Tensor  # [heads, blocks, key_size, _STATE_COLUMNS]
+    memory: Tensor  # [heads, blocks, key_size, STATE_COLUMNS]
 
     @classmethod
-    def empty(cls, shape: RecurrenceShape) -> "Recurrence":
-        history = torch.zeros(shape.taps - 1, shape.channels, dtype=torch.float32, device="cpu")
-        blocks = ceil_div(shape.value_size, _STATE_COLUMNS)
-        return cls(history, history.new_zeros(shape.heads, blocks, shape.key_size, _STATE_COLUMNS))
+    def empty(cls, shape: RecurrenceShape, device: torch.device) -> "Recurrence":
+        history = torch.zeros(shape.taps - 1, shape.channels, dtype=torch.float32, device=device)
+        blocks = ceil_div(shape.value_size, STATE_COLUMNS)
+        return cls(history, history.new_zeros(shape.heads, blocks, shape.key_size, STATE_COLUMNS))
 
     @classmethod
     def of(cls, history: Tensor, matrices: Tensor) -> "Recurrence":
         """A copy, from matrices of [heads, key_size, value_size]."""
         heads, key_size, value_size = matrices.shape
-        blocks = ceil_div(value_size, _STATE_COLUMNS)
-        memory = pad(matrices, (0, -value_size % _STATE_COLUMNS)).reshape(heads, key_size, blocks, _STATE_COLUMNS)
+        blocks = ceil_div(value_size, STATE_COLUMNS)
+        memory = pad(matrices, (0, -value_size % STATE_COLUMNS)).reshape(heads, key_size, blocks, STATE_COLUMNS)
         return cls(history.float(), memory.transpose(1, 2).float()).copy()
 
     def copy(self) -> "Recurrence":

@@ -1,4 +1,4 @@
-"""Runs the comparisons in Triton's interpreter. That needs a process of its own, since Triton decides at import."""
+"""Runs the GPU's tests in Triton's interpreter. That needs a process of its own, since Triton decides at import."""
 
 import os
 import subprocess
@@ -9,12 +9,23 @@ import pytest
 
 pytest.importorskip("triton")
 
+KERNELS = Path(__file__).with_name("test_against_reference.py")
+EXECUTOR = Path(__file__).parents[2] / "engine" / "test_gpu_executor.py"
 
-@pytest.mark.parametrize("selection", ["test_decoder", "not test_decoder"])
-def test_kernels_match_the_reference_in_the_interpreter(selection):
-    comparisons = Path(__file__).with_name("test_against_reference.py")
+
+@pytest.mark.parametrize(
+    ("file", "selection"),
+    [
+        (KERNELS, "test_decoder"),
+        (KERNELS, "not test_decoder"),
+        (EXECUTOR, "test_every_family"),
+        (EXECUTOR, "not test_every_family and not on_a_device"),
+    ],
+    ids=lambda value: getattr(value, "stem", value),
+)
+def test_in_the_interpreter(file, selection):
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", selection, comparisons],
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", selection, file],
         env=os.environ | {"TRITON_INTERPRET": "1", "PACKWEIGHT_KERNELS": "triton"},
         capture_output=True,
         text=True,

@@ -1,4 +1,4 @@
-"""The fused step: a stock model's decoder layers run in one C++ call wherever that gives what its modules would."""
+"""The fused step: a stock model's decoder layers run on the engine wherever that gives what its modules would."""
 
 from packweight.models.fused.forward import execution_path, fused_step, use_fused_step
 

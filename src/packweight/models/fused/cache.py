@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
-from packweight.engine.cpu import Executor
 from packweight.engine.decoder import LatentAttention, Mamba2
-from packweight.engine.sequence import Sequence
+from packweight.engine.executor import Executor
 from packweight.engine.state import CacheShape, KeyValues, Recurrence
 from packweight.errors import PackweightError
 
@@ -87,7 +86,7 @@ class Link:
 
     def __init__(self, layers: dict[int, Any], executor: Executor, batch: int, dtype: torch.dtype) -> None:
         mixers = {index: executor.decoder.layers[index].mixer for index in layers}
-        self.shapes, self._dtype = executor.shapes, dtype
+        self.shapes, self._device, self._dtype = executor.shapes, executor.device, dtype
         # Latent attention's keys and values are one row here, and Mamba's matrices are transposed.
         self._latents = {at: mixer.latent_size for at, mixer in mixers.items() if isinstance(mixer, LatentAttention)}
         self._transposed = {at for at, mixer in mixers.items() if isinstance(mixer, Mamba2)}
@@ -95,7 +94,7 @@ class Link:
         self.asked: list[tuple[weakref.ref[Any], str, Any]] = []
         sliding = {index: layer for index, layer in layers.items() if type(layer) is DynamicSlidingWindowLayer}
         reaches = {index: layer.sliding_window - 1 for index, layer in sliding.items()}
-        self.sequences = [Sequence(self.shapes, reaches) for _ in range(batch)]
+        self.sequences = [executor.sequence(reaches) for _ in range(batch)]
         length = _length(layers)
         for row, sequence in enumerate(self.sequences):
             sequence.keeps_all = any(getattr(layer, "record_past", False) for layer in sliding.values())
@@ -117,13 +116,19 @@ class Link:
             if index in self._latents:
                 keys, values = torch.cat([keys, values], -1), values[..., :0]
             rows = keys.shape[-2]
-            _check_fit(keys, (batch, shape.heads, rows, shape.key_size), values, (*keys.shape[:3], shape.value_size))
+            self._check_fit(keys, batch, shape.heads, rows, shape.key_size)
+            self._check_fit(values, batch, shape.heads, rows, shape.value_size)
             return KeyValues.of(keys[row].detach(), values[row].detach(), length - rows)
         history = layer.conv_states[0]
         matrices = layer.recurrent_states[0] if shape.heads else history.new_empty(batch, 0, 0, 0)
         matrices = matrices.mT if index in self._transposed else matrices
-        _check_fit(history, (batch, shape.channels, shape.taps), matrices, (batch, *shape[2:]))
+        self._check_fit(history, batch, shape.channels, shape.taps)
+        self._check_fit(matrices, batch, *shape[2:])
         return Recurrence.of(history[row, :, 1:].T.detach(), matrices[row].detach())
+
+    def _check_fit(self, contents: Tensor, *shape: int) -> None:
+        if contents.shape != shape or contents.device != self._device:
+            raise PackweightError("the cache does not fit this model, its device or this batch")
 
     def length(self) -> int:
         return self.sequences[0].length
@@ -203,11 +208,6 @@ class Link:
             layer.update_recurrent_state((matrices.mT if index in self._transposed else matrices).contiguous())
 
 
-def _check_fit(first: Tensor, first_shape: tuple[int, ...], second: Tensor, second_shape: tuple[int, ...]) -> None:
-    if (first.shape, second.shape) != (first_shape, second_shape) or not (first.is_cpu and second.is_cpu):
-        raise PackweightError("the cache does not fit this model or this batch")
-
-
 def _length(layers: dict[int, Any]) -> int:
     lengths = {int(layer.get_seq_length()) for layer in layers.values() if isinstance(layer, DynamicLayer)}
     started = {layer.has_previous_state[0] for layer in layers.values() if isinstance(layer, LinearAttentionLayer)}
@@ -245,7 +245,7 @@ def _fits(layer: Any, holds_keys: bool) -> bool:
 def linked(cache: Any, executor: Executor, batch: int, dtype: torch.dtype) -> Link:
     """The link of a cache that `is_served`, which is made if there is none."""
     link = link_of(cache)
-    if link and link.shapes == executor.shapes and len(link.sequences) == batch:
+    if link and executor.fits(link.sequences[0]) and len(link.sequences) == batch:
         return link
     indices = [index for index, shape in enumerate(executor.shapes) if shape]
     if not cache.layers:

@@ -11,11 +11,11 @@ from torch import nn
 
 from packweight.architectures.families import FAMILIES, MULTIMODAL
 from packweight.errors import PackweightError
-from packweight.kernels.backends import backend_for
 from packweight.kernels.precision import is_exact
 from packweight.models.fused.watch import Watch
 from packweight.models.stand_ins import StandIn, install
 
+_ATTENTIONS = ("sdpa", "eager", "flash_attention_2", "flash_attention_3")
 _enabled = ContextVar("packweight_fused", default=True)
 
 
@@ -36,8 +36,10 @@ def execution_path(model: nn.Module) -> str:
     if not isinstance(model, nn.Module):
         raise PackweightError(f"execution_path takes a model, not a {type(model).__name__}")
     forward = _fused_forward(model)
-    obstacle = (_setting_obstacle() or forward.prepare()[0]) if forward else "the model has no fused step"
-    return f"modules ({obstacle})" if obstacle else f"fused step ({backend_for('cpu').path()})"
+    if forward is None:
+        return "modules (the model has no fused step)"
+    obstacle, step = forward.prepare()
+    return f"modules ({obstacle})" if obstacle else f"fused step ({step.executor.path()})"
 
 
 def use_fused_step(model: nn.Module) -> None:
@@ -57,14 +59,6 @@ def _fused_forward(model: nn.Module) -> "FusedForward | None":
     return next((each for each in forwards if isinstance(each, FusedForward)), None)
 
 
-def _setting_obstacle() -> str | None:
-    if not _enabled.get():
-        return "the fused step is switched off"
-    if is_exact():
-        return "the precision is exact"
-    return None if backend_for("cpu").__name__.endswith(".cpu") else "the C++ kernels are not in use"
-
-
 def _is_observed() -> bool:
     """Whether something needs to see each operation."""
     return (
@@ -73,6 +67,7 @@ def _is_observed() -> bool:
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
 
 
@@ -83,7 +78,7 @@ class FusedForward(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         decoder = self.module
-        if not torch.compiler.is_compiling() and not _is_observed() and not _setting_obstacle():
+        if not torch.compiler.is_compiling() and not _is_observed():
             obstacle, step = self.prepare()
             if not obstacle and (result := step(decoder, args, kwargs)) is not None:
                 return result
@@ -91,22 +86,29 @@ class FusedForward(StandIn):
 
     def prepare(self) -> tuple[str | None, Any]:
         """Why the model cannot be served, or else its step."""
+        from packweight.engine.devices import device_obstacle
+
         decoder = self.module
+        if not _enabled.get():
+            return "the fused step is switched off", None
+        if is_exact():
+            return "the precision is exact", None
         if type(decoder) is not self._class:
             return "its class has been replaced", None
         if decoder.training:
             return "the model is in training mode", None
-        if not getattr(next(decoder.layers.parameters(), None), "is_cpu", True):
-            return "the weights are not on the CPU", None
-        if decoder.config._attn_implementation not in ("sdpa", "eager"):
+        device = getattr(next(decoder.layers.parameters(), None), "device", torch.device("cpu"))
+        if obstacle := device_obstacle(device):
+            return obstacle, None
+        if decoder.config._attn_implementation not in _ATTENTIONS:
             return f"its attention is {decoder.config._attn_implementation}", None
         described = self._described
         if described is None or not described[0].unchanged():
-            described = self._described = self._describe(decoder)
+            described = self._described = self._describe(decoder, device)
         watch, step = described
         return step if isinstance(step, str) else "a module has a hook" if watch.has_hooks else None, step
 
-    def _describe(self, decoder: Any) -> tuple[Watch, Any]:
+    def _describe(self, decoder: Any, device: torch.device) -> tuple[Watch, Any]:
         from packweight.engine.checks import UnsupportedError
         from packweight.models.fused.describe import ENDS
         from packweight.models.fused.step import Step  # it imports transformers
@@ -117,7 +119,8 @@ class FusedForward(StandIn):
             if forward := this():
                 forward._described = None
 
-        watch = Watch(decoder, [module for name, module in decoder.named_children() if name not in ENDS], forget)
+        children = [module for name, module in decoder.named_children() if name not in ENDS]
+        watch = Watch(decoder, children, forget, native=device.type == "cpu")
         try:
             return watch, Step(decoder)
         except UnsupportedError as error:
@@ -135,7 +138,7 @@ class FusedGenerate(StandIn):
 
         model = self.module
         with torch.no_grad():
-            usable = not torch.compiler.is_compiling() and not _is_observed() and not _setting_obstacle()
+            usable = not torch.compiler.is_compiling() and not _is_observed()
             forward = _fused_forward(model) if usable else None
             obstacle, step = forward.prepare() if forward else (True, None)
             if forward and step and not obstacle:

@@ -10,8 +10,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from packweight.architectures.families import MULTIMODAL, Multimodal
 from packweight.engine.checks import require
-from packweight.engine.cpu import Executor, LanguageModel
-from packweight.engine.sampler import Sampler
+from packweight.engine.executor import Executor, LanguageModel
 from packweight.engine.sequence import Sequence
 from packweight.models.fused.cache import is_served, link_of, linked
 from packweight.models.fused.describe import ENDS, describe_ends
@@ -106,20 +105,20 @@ class _Call:
         more = {name: value for name, value in inputs.items() if name not in usual and not _is_blank(name, value)}
         require(all(name.startswith(_PROMPT_INPUTS) for name in more), "the model gets further inputs")
         require(inputs["use_cache"] and is_served(self._cache, executor), "the cache is of another kind")
-        require(ids.is_cpu and ids.dim() == 2 and ids.dtype in (torch.int32, torch.int64), "the ids are unusual")
+        require(ids.dim() == 2 and ids.dtype in (torch.int32, torch.int64), "the ids are unusual")
         self._is_text = not more
 
         positions: Any = inputs.get("position_ids")
         mask = inputs.get("attention_mask")
-        require(positions is not None and positions.is_cpu, "the model takes no positions")
+        require(positions is not None, "the model takes no positions")
+        devices = {each.device for each in (ids, positions, mask) if each is not None}
+        require(devices == {executor.device}, "the inputs are on another device")
         batch, length, seen = len(ids), positions.shape[-1], int(self._cache.get_seq_length())
         given = more["inputs_embeds"].shape[1] if "inputs_embeds" in more else ids.shape[1]
         # With a cache, the ids are either all so far or only the new ones.
         require(seen < length and given in (length, length - seen), "the cache is longer than the prompt")
         require(self._is_text or not seen, "it continues a cache with more than text")
-        require(
-            mask is None or (mask.is_cpu and mask.shape == (batch, length) and mask[:, -1].all()), "it ends in padding"
-        )
+        require(mask is None or (mask.shape == (batch, length) and mask[:, -1].all()), "it ends in padding")
         self._new = length - seen
         self._positions = text_positions(
             positions[..., seen:] if self._is_text else positions[..., -1:], batch
@@ -163,19 +162,22 @@ class _Call:
         config, batch, rows = self._config, len(self._ids), self._ids.tolist()
         stopping = _Stopping(criteria, self._ids)
         seeds = torch.randint(2**62, (batch,), device="cpu").tolist() if config.do_sample else [0] * batch
-        samplers = [Sampler(choice.sampling, rows[row][choice.unpenalised[row] :], seeds[row]) for row in range(batch)]
+        prompts = [row[first:] for row, first in zip(rows, choice.unpenalised, strict=True)]
+        sampler = self._engine.executor.sampler(choice.sampling, prompts, seeds)
         kept_logits: list[Tensor] | None = [] if config.return_dict_in_generate and config.output_logits else None
         if streamer is not None:
-            streamer.put(self._ids)
+            streamer.put(self._ids.cpu())
         sequences, logits = self._prefill()
         running, ended, positions = list(range(batch)), [False] * batch, [row[-1] for row in self._positions]
         while True:
             if kept_logits is not None:
                 kept_logits.append(logits.clone())
-            suppressed, tokens = choice.suppressed(len(rows[0])), [self._pad] * batch
-            for place, row in enumerate(running):
+            tokens = [self._pad] * batch
+            for row, token in zip(
+                running, sampler.choose(logits, running, choice.suppressed(len(rows[0]))), strict=True
+            ):
                 if not (ended[row] and stopping.pads):
-                    tokens[row] = samplers[row].choose(logits[place], suppressed)
+                    tokens[row] = token
             for row, token in zip(rows, tokens, strict=True):
                 row.append(token)
             ended = stopping.after(tokens, ended)
@@ -194,7 +196,7 @@ class _Call:
             )
         if streamer is not None:
             streamer.end()
-        result = torch.tensor(rows, device="cpu")
+        result = torch.tensor(rows, device=self._ids.device)
         if not config.return_dict_in_generate:
             return result
         all_logits = None if kept_logits is None else tuple(kept_logits)
@@ -230,5 +232,5 @@ class _Stopping:
         ended = [was or full or token in self._end_tokens for was, token in zip(ended, tokens, strict=True)]
         if not self._others:
             return ended
-        self._ids = torch.cat([self._ids, torch.tensor(tokens, device="cpu")[:, None]], 1)
+        self._ids = torch.cat([self._ids, torch.tensor(tokens, device=self._ids.device)[:, None]], 1)
         return [was or now for was, now in zip(ended, self._others(self._ids, None).tolist(), strict=True)]

@@ -58,8 +58,8 @@ def _attention(reader: Reader, module: Any, rotation: Rotation) -> Attention:
     if family.gated_attention:
         queries, gates = regrouped((size, size), heads)
         input.order = (*queries, *range(2 * heads * size, input.outputs), *gates)
-    # As in transformers, where only eager attention caps the logits.
-    capped = family.caps_attention and config._attn_implementation == "eager"
+    # As in transformers, where SDPA does not cap the logits.
+    capped = family.caps_attention and config._attn_implementation != "sdpa"
     return Attention(
         input=input,
         output=reader.projection(module, "o_proj", "out_proj"),

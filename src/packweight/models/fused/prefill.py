@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from packweight.engine.checks import require
-from packweight.engine.cpu import LanguageModel
+from packweight.engine.executor import LanguageModel
 from packweight.engine.sequence import Sequence
 from packweight.engine.state import CacheShape
 
@@ -34,7 +34,7 @@ def text_positions(positions: Any, batch: int) -> Tensor:
 
 
 def mark_padding(sequence: Sequence, visible: list[bool]) -> None:
-    sequence.visible = None if all(visible) else torch.tensor(visible, device="cpu")
+    sequence.visible = None if all(visible) else torch.tensor(visible, device=sequence.device)
 
 
 def prefill(model: LanguageModel, sequences: list[Sequence], prompts: list[Prompt]) -> Tensor:

@@ -11,12 +11,12 @@ from transformers.cache_utils import DynamicCache
 
 from packweight.architectures.families import FAMILIES
 from packweight.engine.checks import UnsupportedError, require
-from packweight.engine.cpu import Executor
+from packweight.engine.devices import executor_for
 from packweight.engine.sequence import Sequence
 from packweight.kernels import COMPUTE_DTYPES
 from packweight.models.fused.cache import is_served, linked
 from packweight.models.fused.describe import describe, rotary_kinds, rotary_module
-from packweight.models.fused.masks import padding_of
+from packweight.models.fused.masks import is_plain, padding_of
 
 _INPUTS = ("input_ids", "inputs_embeds", "position_ids", "per_layer_inputs")
 CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
@@ -29,7 +29,7 @@ class Step:
     """Holds for as long as the decoder's layers and config are unchanged. Making one may raise UnsupportedError."""
 
     def __init__(self, decoder: Any) -> None:
-        config, self.executor = decoder.config, Executor(describe(decoder))
+        config, self.executor = decoder.config, executor_for(describe(decoder), decoder.dtype)
         self._family, self._rotary_kinds = FAMILIES[config.model_type], rotary_kinds(decoder)
         self._positional = tuple(inspect.signature(type(decoder).forward).parameters)[1:-1]
         self._cache_name = "cache" if "cache" in self._positional else "past_key_values"
@@ -54,13 +54,13 @@ class Step:
         kept = given.pop("logits_to_keep", 0) if "logits_to_keep" in self._positional else 0
         kept = kept if isinstance(kept, int) and None in self.executor.shapes else 0
         wants_more = any(given.pop(flag) for flag in _OUTPUT_FLAGS) or not given.pop("return_dict")
-        plain = all(type(each) is Tensor and each.is_cpu for each in inputs if each is not None)
+        plain = all(is_plain(each, self.executor.device) for each in inputs if each is not None)
         require(plain and not wants_more and not given and len(caches) < 2, "the call is unusual")
         batch, count = self._shape(ids, embeddings, per_layer)
         cache = caches[0] if caches else DynamicCache(config=decoder.config) if use_cache else None
         require(cache is None or is_served(cache, self.executor), "the cache is of another kind")
         seen = 0 if cache is None else int(cache.get_seq_length())
-        visible = padding_of(mask, decoder.config, batch, seen, count)
+        visible = padding_of(mask, decoder.config, batch, seen, count, self.executor.device)
         positions = self._positions(positions, batch, seen, count, mask is None)
 
         if ids is not None:
@@ -82,9 +82,9 @@ class Step:
         if cache is not None:
             hidden = run(linked(cache, self.executor, batch, dtype).sequences, 0)
         else:
-            shapes, most = self.executor.shapes, max(_UNCACHED_TOKENS // count, 1)
+            new, most = self.executor.sequence, max(_UNCACHED_TOKENS // count, 1)
             groups = [range(batch)[first : first + most] for first in range(0, batch, most)]
-            hidden = torch.cat([run([Sequence(shapes, reversible=False) for _ in each], each[0]) for each in groups])
+            hidden = torch.cat([run([new(reversible=False) for _ in each], each[0]) for each in groups])
         hidden = hidden.unflatten(0, (batch, -1))[:, -kept:].to(dtype)
         return self._output(last_hidden_state=hidden, **{self._cache_name: cache})
 
@@ -103,7 +103,7 @@ class Step:
     def _positions(self, given: Tensor | None, batch: int, seen: int, count: int, unmasked: bool) -> Tensor:
         """As the rotary module takes them."""
         axes = self._family.rotary_axes
-        positions = torch.arange(seen, seen + count, device="cpu")[None] if given is None else given
+        positions = torch.arange(seen, seen + count, device=self.executor.device)[None] if given is None else given
         in_text = positions
         if axes and positions.dim() == 3:
             require(len(positions) in (1, axes, axes + 1), "the positions are unusual")

@@ -27,15 +27,28 @@ def have_hooks(modules: Iterable[nn.Module]) -> bool:
     return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
 
 
+class _DictSnapshot:
+    def __init__(self, dicts: list[Any]) -> None:
+        self._dicts = dicts
+        self._addresses = self._read()
+
+    def _read(self) -> list[int]:
+        return [*map(len, self._dicts), *map(id, chain(*self._dicts, *map(dict.values, self._dicts)))]
+
+    def holds(self) -> bool:
+        return self._read() == self._addresses
+
+
 class Watch:
     """Over a decoder's own attributes, its config, and some of its children with all below them.
 
-    A loop in Python over a few hundred modules would take a fifth of a small model's step, so the comparisons run in C.
+    A loop in Python over a few hundred modules would take a fifth of a small model's step, so the comparisons run in C:
+    `native` ones in our own, which does not mind that a step on the CPU has just emptied the caches.
     It calls `on_loss` when a module or a packed weight goes, so that an address that it knows never comes to mean
     another object, and so that what was described can be freed.
     """
 
-    def __init__(self, decoder: Any, children: list[nn.Module], on_loss: Callable[[Any], None]) -> None:
+    def __init__(self, decoder: Any, children: list[nn.Module], on_loss: Callable[[Any], None], native: bool) -> None:
         below = [module for child in children for module in child.modules()]
         modules = [decoder, *below]
         self.has_hooks = have_hooks(below)
@@ -50,7 +63,7 @@ class Watch:
             each for module in modules for each in (module._modules, module._parameters, module._buffers) if each
         ]
         self._dicts = [*attributes, *members, *_hook_tables(below)]
-        self._snapshot = native_module("_kernels").DictSnapshot(self._dicts)
+        self._snapshot = (native_module("_kernels").DictSnapshot if native else _DictSnapshot)(self._dicts)
         self._attribute_values = [list(each.values()) for each in attributes]  # keeps their addresses taken
 
         slots = [(each, name) for each in members for name, value in each.items() if isinstance(value, Tensor)]
