@@ -88,7 +88,7 @@ WITHOUT_HEAD = {
 }
 
 
-def packed_model(family="llama", format="f32", **changes):
+def packed_model(family="llama", format="f32", device="cpu", **changes):
     config = AutoConfig.for_model(family, **_SIZES | CHANGES.get(family, {}) | changes)
     build = getattr(transformers, WITHOUT_HEAD[family]) if family in WITHOUT_HEAD else AutoModelForCausalLM.from_config
     model = build(config).eval()
@@ -97,7 +97,7 @@ def packed_model(family="llama", format="f32", **changes):
             tensor.normal_(std=0.1)
         else:
             tensor += torch.randn_like(tensor) / 4 - 3 * name.endswith("A_log")  # so that states last for some tokens
-    return pw.quantize_model(model, format)
+    return pw.quantize_model(model.to(device), format)
 
 
 def ordinary(call, *args, **kwargs):
@@ -109,7 +109,7 @@ class Driver:
     """Keeps each sequence's tokens, to check each step against the modules."""
 
     def __init__(self, family, device="cpu", **changes):
-        self.family, self.model = family, packed_model(family, **changes).to(device)
+        self.family, self.model = family, packed_model(family, device=device, **changes)
         executor = executor_for(describe(self.model.model), self.model.dtype)
         self.engine = LanguageModel(executor, describe_ends(self.model, self.model.model, 0))
         self.tokens = {}

@@ -1,6 +1,7 @@
 """The GPU executor against the ordinary modules: on a GPU, or on the CPU when test_interpreter.py runs this file.
 
-The interpreter is slow at decoding weights, so there most tests multiply with the reference kernels.
+The interpreter is slow at decoding weights, so there most tests multiply with the reference kernels. No test needs the
+compiled modules, since `make gpu` builds nothing.
 """
 
 import copy
@@ -102,7 +103,7 @@ def triton_products():
 
 
 def model_of(family="llama", format="f32", **changes):
-    return packed_model(family, format, **changes).to(DEVICE)
+    return packed_model(family, format, DEVICE, **changes)
 
 
 def ids_of(batch, length):
@@ -140,7 +141,7 @@ def test_every_family(family, captured, steps):
 
 @pytest.mark.parametrize(
     ("family", "format"),
-    [("llama", "q4_0"), ("gpt_oss", "q8_0"), *([] if INTERPRETED else [("qwen3_moe", "exl2"), ("gemma2", "higgs4")])],
+    [("llama", "int4"), ("gpt_oss", "int8"), *([] if INTERPRETED else [("qwen3_moe", "exl2"), ("gemma2", "nf4")])],
 )
 def test_with_the_packed_products_in_sixteen_bits(family, format, triton_products):
     """Every expert is chosen, so that rounding changes no choice."""
@@ -199,19 +200,20 @@ def test_long_attention_whole_and_split(family, changes, processors, monkeypatch
 
 @pytest.mark.parametrize("scale", [3e5, 1e-7])
 def test_values_beyond_the_range_of_float16(scale):
-    model = pw.dequantize_model(packed_model(attention_bias=False))
+    model = pw.dequantize_model(model_of(attention_bias=False))
     mixer = model.model.layers[0].self_attn
     for grown, shrunk in ((mixer.v_proj, mixer.o_proj), (mixer.k_proj, mixer.q_proj)):
         grown.weight.mul_(scale)
         shrunk.weight.div_(scale)
-    check_generate(pw.quantize_model(model, "f32").to(DEVICE), ids_of(1, 4))
+    check_generate(pw.quantize_model(model, "f32"), ids_of(1, 4))
 
 
 def test_nan_stays_in_its_own_sequence():
     model = model_of("qwen3_next")
     embeddings = model.model.embed_tokens(ids_of(3, 3))
     embeddings[1, 0, 7] = torch.nan
-    cache = model(inputs_embeds=embeddings[:, :2]).past_key_values
+    cache = DynamicCache(config=model.config)
+    model(inputs_embeds=embeddings[:, :2], past_key_values=cache)
     logits = model(inputs_embeds=embeddings[:, 2:], past_key_values=cache).logits
     assert logits[1].isnan().all()
     assert relative_error(logits[::2], ordinary(model, inputs_embeds=embeddings[::2]).logits[:, 2:]) < TOLERANCE
@@ -259,7 +261,7 @@ def test_graphs_outlast_a_call_and_see_every_change(captured):
     model.model.norm.weight.mul_(-2)
     check_generate(model, ids, new=1)
     assert len(captured) == 1
-    model.lm_head.weight.copy_(torch.randn(96, 64))
+    model.lm_head.weight.copy_(torch.randn(96, 64, device=DEVICE))
     captured.clear()
     check_generate(model, ids, new=1)
     model.model.layers[0].self_attn.scaling = 3.0
@@ -312,13 +314,23 @@ def test_memory_follows_the_context_in_use():
     stop = [lambda ids, scores: torch.ones(1, dtype=torch.bool, device=DEVICE)]
     output = model.generate(ids_of(1, 2), max_new_tokens=1 << 19, stopping_criteria=stop, return_dict_in_generate=True)
     assert link_of(output.past_key_values).sequences[0].states[0].capacity < 300
+    output = model.generate(ids_of(1, 2), max_new_tokens=1, return_dict_in_generate=True)
+    assert link_of(output.past_key_values).sequences[0].states[0].capacity == 3
+
+
+def test_a_call_without_a_cache_runs_on_the_modules(steps):
+    model, ids = model_of(num_hidden_layers=1), ids_of(1, 3)
+    cache = model(ids[:, :2]).past_key_values
+    assert not steps
+    assert relative_error(model(ids[:, 2:], past_key_values=cache)[0], model(ids)[0][:, 2:]) < TOLERANCE
+    assert steps == [[1]]
 
 
 @pytest.mark.parametrize("place", ["cache", "layer"])
 def test_running_out_of_memory_is_an_error_after_which_all_works(place, monkeypatch):
     monkeypatch.setattr("packweight.engine.sequence._SPARE_POSITIONS", 0)
     model, ids = model_of("qwen3_5_text"), ids_of(1, 4)
-    cache = model(ids[:, :2]).past_key_values
+    cache = model(ids[:, :2], past_key_values=DynamicCache(config=model.config)).past_key_values
 
     def refuse(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")

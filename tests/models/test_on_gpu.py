@@ -85,6 +85,31 @@ def test_the_default_dtype_and_precision(files, name):
     assert errors[-4] < 0.04  # rounding may send a few tokens to another expert
 
 
+@pytest.mark.parametrize("device_map", [None, "auto"])
+@pytest.mark.parametrize("name", FILES[:2])
+def test_generate_runs_in_cuda_graphs(files, name, device_map):
+    model = pw.from_pretrained(files / name, **({"device_map": device_map} if device_map else {"device": DEVICE}))
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        pytest.skip("the model is on several devices")
+    with pw.precision("fast"):
+        assert len(generated(model, do_sample=True)[0]) == IDS.shape[1] + 6
+        assert pw.execution_path(model) == "fused step (triton, CUDA graphs)"
+
+
+@pytest.mark.hub
+def test_a_real_model_gives_the_cpus_text():
+    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = pw.quantize_model(pw.from_pretrained(source), "q8_0"), pw.load_tokenizer(source)
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "What is the capital of France?"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    with pw.precision("fast"):
+        expected = tokenizer.decode(model.generate(**inputs, max_new_tokens=7)[0])
+        model.to(DEVICE, torch.bfloat16)
+        assert tokenizer.decode(model.generate(**inputs.to(DEVICE), max_new_tokens=7)[0]) == expected
+    assert "Paris" in expected
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_a_model_moves_there_and_back(files, name):
     model = pw.from_pretrained(files / name)

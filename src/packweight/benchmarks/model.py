@@ -16,7 +16,7 @@ from packweight.architectures.sizes import head_size, layer_config
 from packweight.benchmarks.child import in_child
 from packweight.benchmarks.llama import LlamaSide
 from packweight.benchmarks.machine import cpu_limits, peak_memory
-from packweight.benchmarks.timing import compare
+from packweight.benchmarks.timing import TokenClock, compare
 from packweight.benchmarks.workload import Workload, some_tokens
 from packweight.errors import PackweightError
 from packweight.models.continuation import Continuation, context_limit
@@ -25,19 +25,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts")
-
-
-class _Clock:
-    """A streamer that notes when the prompt goes in and when each token comes out."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
 
 
 class OurSide:
@@ -59,7 +46,7 @@ class OurSide:
 
     def step_seconds(self) -> float:
         """The median time from one token to the next. Later rounds find the context in the cache."""
-        work, clock = self._work, _Clock()
+        work, clock = self._work, TokenClock()
         ids = self._ids(work.batch, work.depth + 1)
         self._continuation.generate(ids, max_new_tokens=work.new_tokens + 1, streamer=clock, **self._settings)
         return statistics.median(after - before for before, after in itertools.pairwise(clock.times[1:]))

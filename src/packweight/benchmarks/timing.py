@@ -48,3 +48,16 @@ def compare(amount: float, ours: Callable[[], float], peer: Callable[[], float] 
         return Rates(statistics.median(rates[0]))
     ratios = [mine / theirs for mine, theirs in zip(*rates, strict=True)]
     return Rates(*map(statistics.median, (*rates, ratios)))
+
+
+class TokenClock:
+    """A streamer that notes when the prompt goes in and when each token comes out."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass

@@ -13,6 +13,10 @@ def _kernels(device: torch.device) -> str:
     return backend_for(device.type).__name__.rpartition(".")[2]
 
 
+def is_native(device: torch.device) -> bool:
+    return _kernels(device) == "cpu"
+
+
 def device_obstacle(device: torch.device) -> str | None:
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
         return "the weights are not on the CPU or an NVIDIA GPU"
@@ -21,7 +25,7 @@ def device_obstacle(device: torch.device) -> str | None:
 
 def executor_for(decoder: Decoder, dtype: torch.dtype) -> Executor:
     """For a device without an obstacle. Each import needs what only its own device has."""
-    if _kernels(device_of(decoder)) == "cpu":
+    if is_native(device_of(decoder)):
         from packweight.engine.cpu import CpuExecutor
 
         return CpuExecutor(decoder)

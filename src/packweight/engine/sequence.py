@@ -37,6 +37,7 @@ class Sequence:
         windows = {index: shape.window for index, shape in enumerate(shapes) if isinstance(shape, CacheShape)}
         self.reaches = {index: size - 1 for index, size in windows.items() if size} if reaches is None else reaches
         self.keeps_all = False  # no rows are dropped, although they are out of reach
+        self.planned_length = 0  # until it is passed, no room is made beyond it
         self.visible: Tensor | None = None  # bool, and False for padding. Later positions are all visible
         # The C++ executor adds to this itself, so that Ctrl-C cannot come between a step and its count.
         self.counter = ctypes.c_int64()
@@ -60,10 +61,12 @@ class Sequence:
             self._save_checkpoint()
         self._after_prompt = count > 1
         if length + count > self._room:
-            states = {index: self._grown(index, shape, count) for index, shape in enumerate(self.shapes) if shape}
-            self.states = states
+            self._room = 0  # in case memory runs out on the way
+            for index, shape in enumerate(self.shapes):  # one at a time, so that no whole cache is held twice
+                if shape:
+                    self.states[index] = self._grown(index, shape, count)
             self._table = array("q", [number for index in range(len(self.shapes)) for number in self._row(index)])
-            ends = (state.start + state.capacity for state in states.values() if isinstance(state, KeyValues))
+            ends = (state.start + state.capacity for state in self.states.values() if isinstance(state, KeyValues))
             self._room = min(ends, default=2**62)
         return self._table
 
@@ -71,12 +74,14 @@ class Sequence:
         state, length = self.states.get(index), self.length
         if isinstance(shape, RecurrenceShape):
             return state or Recurrence.empty(shape, self.device)
-        if not isinstance(state, KeyValues):
-            return KeyValues.empty(shape, 0, count + _SPARE_POSITIONS, self.device)
-        if length + count <= state.start + state.capacity:
+        if isinstance(state, KeyValues) and length + count <= state.start + state.capacity:
             return state
-        start = self.oldest(index)
-        return state.moved(start, length, length - start + count + max((length - start) // 4, _SPARE_POSITIONS))
+        start, needed = self.oldest(index) if state else 0, length + count
+        stop = needed + max((length - start) // 4, _SPARE_POSITIONS)
+        stop = min(stop, self.planned_length) if needed <= self.planned_length else stop
+        if isinstance(state, KeyValues):
+            return state.moved(start, length, stop - start)
+        return KeyValues.empty(shape, 0, stop, self.device)
 
     def oldest(self, index: int) -> int:
         """The first position of a layer's KV cache that is still of use."""
@@ -101,6 +106,7 @@ class Sequence:
                 states[index] = state.copy()
         twin.hold(states, self.length)
         twin.keeps_all, twin.visible, twin._after_prompt = self.keeps_all, self.visible, self._after_prompt
+        twin.planned_length = self.planned_length
         return twin
 
     def _save_checkpoint(self) -> None:

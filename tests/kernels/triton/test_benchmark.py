@@ -1,17 +1,16 @@
 import re
-import runpy
+import subprocess
+import sys
 from pathlib import Path
-
-import pytest
 
 SCRIPT = Path(__file__).parents[3] / "benchmarks" / "gpu.py"
 
 
-def test_the_gpu_benchmark_prints_generation_and_a_full_table(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["gpu.py", "--tiny", "--no-tests", "--kinds", "q4_0", "nf4"])
-    with pytest.raises(SystemExit, match="0"):
-        runpy.run_path(str(SCRIPT), run_name="__main__")
-    output = capsys.readouterr().out
-    assert re.search(r"q4_0 [\d.]+ tokens/s", output)
+def test_the_gpu_benchmark_prints_generation_and_a_full_table():
+    command = [sys.executable, SCRIPT, "--tiny", "--no-tests", "--kinds", "nf4", "q4_0"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert output.count("nf4 runs on fused step") == 2
+    ways = re.findall(r"^(\w+(?: \w+)?) +[12] +\d+ +[\d.]+ +[\d.]+x$", output, re.MULTILINE)
+    assert ways == 4 * ["bfloat16 eager", "bfloat16 compiled", "nf4"]
     rows = re.findall(r"^(\w+) +\w+ \d+x\d+ +[\d.]+(?: +[\d.]+ \([\d.]+x\)){2}$", output, re.MULTILINE)
-    assert rows == 4 * ["bfloat16"] + 4 * ["q4_0"] + 4 * ["nf4"]
+    assert rows == 2 * ["bfloat16"] + 2 * ["nf4"] + 2 * ["q4_0"]

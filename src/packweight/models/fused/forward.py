@@ -110,6 +110,7 @@ class FusedForward(StandIn):
 
     def _describe(self, decoder: Any, device: torch.device) -> tuple[Watch, Any]:
         from packweight.engine.checks import UnsupportedError
+        from packweight.engine.devices import is_native
         from packweight.models.fused.describe import ENDS
         from packweight.models.fused.step import Step  # it imports transformers
 
@@ -120,7 +121,7 @@ class FusedForward(StandIn):
                 forward._described = None
 
         children = [module for name, module in decoder.named_children() if name not in ENDS]
-        watch = Watch(decoder, children, forget, native=device.type == "cpu")
+        watch = Watch(decoder, children, forget, is_native(device))
         try:
             return watch, Step(decoder)
         except UnsupportedError as error:

@@ -142,6 +142,7 @@ class _Call:
         sequences = linked(self._cache, self._engine.executor, len(self._ids), self._dtype).sequences
         for sequence, visible in zip(sequences, self._visible, strict=True):
             mark_padding(sequence, visible)
+            sequence.planned_length = len(visible) + self._config.max_length - self._ids.shape[1]
         return sequences
 
     def _prefill(self) -> tuple[list[Sequence], Tensor]:

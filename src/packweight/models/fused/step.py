@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicCache
 
 from packweight.architectures.families import FAMILIES
 from packweight.engine.checks import UnsupportedError, require
-from packweight.engine.devices import executor_for
+from packweight.engine.devices import executor_for, is_native
 from packweight.engine.sequence import Sequence
 from packweight.kernels import COMPUTE_DTYPES
 from packweight.models.fused.cache import is_served, linked
@@ -56,6 +56,8 @@ class Step:
         wants_more = any(given.pop(flag) for flag in _OUTPUT_FLAGS) or not given.pop("return_dict")
         plain = all(is_plain(each, self.executor.device) for each in inputs if each is not None)
         require(plain and not wants_more and not given and len(caches) < 2, "the call is unusual")
+        # On a GPU, a pass that nothing continues gains little, and many short rows would each take a cache's room.
+        require(caches or is_native(self.executor.device), "the call has no cache")
         batch, count = self._shape(ids, embeddings, per_layer)
         cache = caches[0] if caches else DynamicCache(config=decoder.config) if use_cache else None
         require(cache is None or is_served(cache, self.executor), "the cache is of another kind")

@@ -42,8 +42,9 @@ class _DictSnapshot:
 class Watch:
     """Over a decoder's own attributes, its config, and some of its children with all below them.
 
-    A loop in Python over a few hundred modules would take a fifth of a small model's step, so the comparisons run in C:
-    `native` ones in our own, which does not mind that a step on the CPU has just emptied the caches.
+    A loop in Python over a few hundred modules would take a fifth of a small model's step, so the comparisons run in C.
+    The `native` ones never touch the objects, which a step on the CPU has just pushed out of the caches.
+
     It calls `on_loss` when a module or a packed weight goes, so that an address that it knows never comes to mean
     another object, and so that what was described can be freed.
     """
