@@ -123,7 +123,8 @@ def check_resources(kernel):
 
 def loops(kernel):
     """Each loop's instructions in order, as names and operands."""
-    code = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?([\w.]+)(.*?);", dump(kernel, "-sass"))
+    text = re.sub(r" +[?&]\w[^ ;]*", "", dump(kernel, "-sass"))  # some versions add notes on scheduling
+    code = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?([\w.]+)(.*?);", text)
     jumps = [
         (int(target.split()[-1], 16), int(place, 16))
         for place, name, target in code

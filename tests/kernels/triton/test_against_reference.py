@@ -3,8 +3,12 @@
 PACKWEIGHT_ALL_KERNELS=1 runs every test for every kind of weight.
 """
 
+import copy
+import gc
 import os
+import pickle
 import sys
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +26,7 @@ from packweight.kernels.precision import precision
 pytest.importorskip("triton")
 
 from packweight.kernels import triton as backend
+from packweight.kernels.triton.launch import launch
 
 DEVICE = "cpu" if INTERPRETED else "cuda"
 HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter cannot multiply in bfloat16
@@ -69,9 +74,8 @@ def test_decoder_in_each_of_its_uses(kind):
     matrix = weight(kind, 16, 250)
     check_decoding("gather", weight(kind, 19, 250), torch.tensor([18, 0, 7, 16, 7]), torch.float32)
     check_product("linear", torch.randn(1, 250, dtype=HALF), matrix, None, False, mode="fast")
-    check_product("linear", torch.randn(17, 250, dtype=HALF), matrix, None, False, mode="fast")
-    if not INTERPRETED:
-        check_product("linear", torch.randn(70, 250, dtype=HALF), matrix, None, False, mode="fast")
+    for tokens in (17,) if INTERPRETED else (9, 17, 70):
+        check_product("linear", torch.randn(tokens, 250, dtype=HALF), matrix, None, False, mode="fast")
 
 
 @kinds("q4_k", "q8_0", "higgs3_p1", "higgs4_p2")
@@ -85,7 +89,28 @@ def test_small_scales_survive_in_float16():
     check_product("linear", 100 * torch.randn(1, 256, dtype=torch.float16), matrix, None, False, mode="fast")
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(3, HALF), (9, HALF), (3, torch.float32)])
+@pytest.mark.parametrize("tokens", [1, 9, 17])
+@pytest.mark.parametrize(
+    ("kind", "peak"), [("q4_0", 6e4), ("q4_0", 8190), ("q4_k", 4e4), ("mxfp4", 4e4), ("int4", 5e4)]
+)
+def test_large_scales_survive_in_float16_beside_small_ones(kind, peak, tokens):
+    dense = torch.empty(16, 256).uniform_(-1, 1)
+    dense[:, ::32] = 1
+    matrix = arrange(encode(dense * torch.tensor([peak, 1e-3]).repeat(8)[:, None], kind), tiled=True)
+    x, got = torch.randn(tokens, 256).div(64).half(), torch.empty(tokens, 16, device=DEVICE)
+    backend.project(got, moved(x), [moved(matrix)], [None], None)
+    expected = reference.linear(x.float(), matrix, None, False)
+    for rows in (slice(0, None, 2), slice(1, None, 2)):
+        assert relative_error(got[:, rows], expected[:, rows]) < FAST_TOLERANCE
+
+
+def test_zeros_stay_zeros_under_any_scale_in_float16():
+    matrix = weight("mxfp4", 16, 32, tiled=False)
+    matrix.rows[:, 0], matrix.rows[:, 1:] = 200, 0
+    assert not run("linear", torch.randn(1, 32).half(), arrange(matrix, tiled=True), None, False).any()
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(3, HALF), (9, HALF), (17, HALF), (3, torch.float32)])
 def test_nan_stays_in_its_row(tokens, dtype):
     x = torch.randn(tokens, 256, dtype=dtype)
     x[1, 77] = torch.nan
@@ -132,19 +157,20 @@ def test_linear_with_bias(kind, tokens, rows, columns, tiled, dtype, transposed)
 
 
 @kinds("q4_k", "q5_0")
-@pytest.mark.parametrize("tokens", [9, 40, 130])
+@pytest.mark.parametrize("tokens", [17, 40, 130])
 def test_the_tiles_for_hopper(kind, tokens, monkeypatch):
     if INTERPRETED:
-        monkeypatch.setattr(sys.modules["packweight.kernels.triton.gemm"], "capability", lambda device: 90)
+        monkeypatch.setattr(sys.modules["packweight.kernels.triton.register_gemm"], "capability", lambda device: 90)
     x, bias = torch.randn(tokens, 512, dtype=HALF), torch.randn(144, dtype=HALF)
     check_product("linear", x, weight(kind, 144, 512), bias, False, mode="fast")
 
 
-@pytest.mark.parametrize(("shape", "transposed"), [((16, 2100), False), ((528, 64), True)])
-def test_a_long_sum_is_split(shape, transposed):
+@pytest.mark.parametrize(("shape", "transposed"), [((16, 2100), False), ((5, 600), False), ((528, 64), True)])
+def test_a_long_sum_is_split(shape, transposed, launches):
     inputs, outputs = shape if transposed else shape[::-1]
     x, bias = torch.randn(17, inputs, dtype=HALF), torch.randn(outputs, dtype=HALF)
     check_product("linear", x, weight("int4", *shape), bias, transposed)
+    assert launches[-1] == "_add_parts"
 
 
 @kinds("q5_0", "exl2")
@@ -173,6 +199,7 @@ def test_a_change_of_basis_decodes_in_several_parts(monkeypatch):
         ([0, 1, 0, 1, 0], 19, False),
         ([9, 0, 0, 0, 1], 16, False),
         ([17, 0, 12], 16, False),
+        ([35, 0, 12], 16, False),
         ([0, 3, 1], 19, False),
         ([2, 0, 3], 19, True),
     ],
@@ -180,6 +207,130 @@ def test_a_change_of_basis_decodes_in_several_parts(monkeypatch):
 def test_grouped_linear(kind, m_sizes, rows, transposed):
     x = torch.randn(sum(m_sizes), rows if transposed else 60, dtype=HALF)
     check_product("grouped_linear", x, weight(kind, len(m_sizes), rows, 60), torch.tensor(m_sizes), transposed)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The name of each kernel that is chosen and launched."""
+    names = []
+
+    def record(kernel, *arguments, **options):
+        names.append(kernel.fn.__name__)
+        return launch(kernel, *arguments, **options)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{backend.__name__}.") and hasattr(module, "launch") and not name.endswith(".launch"):
+            monkeypatch.setattr(module, "launch", record)
+    return names
+
+
+def check_projection(x, matrices, biases, m_sizes=None, dtype=HALF, tolerance=FAST_TOLERANCE):
+    """Into the middle of a wider tensor, at an odd address."""
+    widths = [matrix.shape[-2] for matrix in matrices]
+    frame = torch.full((len(x), sum(widths) + 3), 7.0, dtype=dtype, device=DEVICE)
+    backend.project(frame[:, 1:-2], moved(x), [*map(moved, matrices)], [*map(moved, biases)], moved(m_sizes))
+    assert (frame[:, [0, -2, -1]] == 7).all()
+    for got, matrix, bias in zip(frame[:, 1:-2].split(widths, 1), matrices, biases, strict=True):
+        if m_sizes is None:
+            expected = reference.linear(x.float(), matrix, None, False)
+        else:
+            expected = reference.grouped_linear(x.float(), matrix, m_sizes, False)
+        if bias is not None:
+            expected += bias if m_sizes is None else bias.repeat_interleave(m_sizes, 0)
+        assert relative_error(got, expected) < tolerance
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 9, 16])
+def test_a_projection_of_few_tokens_is_one_launch(tokens, launches):
+    matrices = [weight(kind, rows, 512) for kind, rows in [("q4_k", 48), ("q6_k", 16), ("q4_k", 16), ("q4_k", 32)]]
+    biases = [torch.randn(48), None, None, torch.randn(32, dtype=torch.bfloat16)]
+    check_projection(torch.randn(tokens, 512, dtype=HALF), matrices, biases)
+    assert launches == ["_skinny"]
+
+
+@pytest.mark.parametrize(("kinds", "bases"), [(["higgs4_p2", "higgs3_p1", "nf4"], 1), (["exl2", "exl2"], 2)])
+def test_matrices_share_a_basis_where_they_can(kinds, bases, launches):
+    matrices = [weight(kind, 16 * (i + 1), 256) for i, kind in enumerate(kinds)]
+    check_projection(torch.randn(2, 256, dtype=HALF), matrices, [None] * len(kinds))
+    assert launches == [*["_change_basis"] * bases, "_skinny"]
+
+
+def test_matrices_of_one_form_keep_their_own_tables():
+    matrices = [weight("nf4", 16, 128), weight("nf4", 32, 128)]
+    matrices[1].section("table").neg_()
+    check_projection(torch.randn(2, 128, dtype=HALF), matrices, [None, None])
+
+
+@pytest.mark.parametrize("tokens", [1, 12])
+def test_float32_outputs_are_not_rounded_to_the_type_of_the_input(tokens):
+    matrix, x = weight("f16" if INTERPRETED else "bf16", 32, 64), torch.randn(tokens, 64)
+    check_projection(x.to(HALF), [matrix], [torch.randn(32)], dtype=torch.float32, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "out"),
+    [(1, torch.float32, HALF), (3, HALF, torch.bfloat16), (20, HALF, torch.float32), (24, HALF, torch.float32)],
+)
+def test_a_projection_on_every_loop(tokens, dtype, out, monkeypatch):
+    monkeypatch.setattr(backend, "VENDOR_TOKENS", 24)
+    matrices = [weight("q4_0", 19, 70), weight("q8_0", 5, 70, tiled=False), weight("q4_k", 16, 70)]
+    biases = [torch.randn(19), torch.randn(5, dtype=torch.float16), None]
+    check_projection(torch.randn(tokens, 70, dtype=dtype), matrices, biases, dtype=out)
+
+
+@pytest.mark.parametrize("m_sizes", [[0, 0, 1], [2, 0, 9], [0, 19, 3], [5, 0, 40]])
+def test_a_projection_through_experts(m_sizes):
+    matrices = [weight("q4_0", 3, 16, 64), weight("nf4", 3, 19, 64), weight("q4_0", 3, 32, 64)]
+    biases = [torch.randn(3, 16), torch.randn(3, 19), torch.randn(3, 32, dtype=HALF)]
+    check_projection(torch.randn(sum(m_sizes), 64, dtype=HALF), matrices, biases, torch.tensor(m_sizes))
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "q4_k"])
+@pytest.mark.parametrize(("tokens", "processors"), [(1, 1), (1, 132), (11, 1), (11, 2), (11, 132)])
+def test_few_tokens_with_any_number_of_warps(kind, tokens, processors, monkeypatch):
+    monkeypatch.setattr(sys.modules["packweight.kernels.triton.skinny"], "processors", lambda device: processors)
+    check_product("linear", torch.randn(tokens, 2336, dtype=HALF), weight(kind, 80, 2336), None, False, mode="fast")
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "exl2"])
+def test_a_repeated_call_reuses_its_launches_and_follows_every_change(kind, launches):
+    matrix = weight(kind, 16, 64)
+    on_device = replace(matrix, rows=moved(matrix.rows).clone(), shared=moved(matrix.shared))
+
+    def call(tokens=1, dtype=HALF, offset=0, bias_dtype=None, mode="fast"):
+        x = moved(torch.randn(tokens * 64 + offset, dtype=dtype))[offset:].view(tokens, 64)
+        bias = bias_dtype and torch.randn(16, dtype=bias_dtype)
+        launches.clear()
+        with precision(mode):
+            got = backend.linear(x, on_device, moved(bias), False)
+        expected = reference.linear(x.cpu().float(), matrix, None, False) + (0 if bias is None else bias)
+        assert relative_error(got, expected) < FAST_TOLERANCE
+        return len(launches)
+
+    for change in ({"tokens": 9}, {"offset": 1}, {"bias_dtype": HALF}, {"mode": "exact"}):
+        assert call()
+        assert not call()
+        assert call(**change)
+        assert not call(**change)
+    assert call(dtype=torch.float32)
+    call()
+    on_device.rows.data = torch.cat([on_device.rows[0, :2], on_device.rows.flatten()])[2:].view_as(matrix.rows)
+    assert call()
+
+
+def test_a_remembered_launch_keeps_nothing_alive():
+    matrix, x = moved(weight("exl2", 16, 64)), moved(torch.randn(1, 64, dtype=HALF))
+    bias = moved(torch.randn(16, dtype=HALF))
+    backend.linear(x, matrix, bias, False)
+    out = backend.linear(x, matrix, bias, False)
+    assert pickle.dumps(matrix) and copy.deepcopy(matrix).shape == matrix.shape
+    passing, weights = [*map(weakref.ref, (x, bias, out))], [*map(weakref.ref, (matrix.rows, matrix.shared))]
+    del x, bias, out
+    gc.collect()  # the interpreter has cycles
+    assert all(each() is None for each in passing)
+    del matrix
+    gc.collect()
+    assert all(each() is None for each in weights)
 
 
 def test_gguf_blocks_may_be_ordered():
@@ -211,7 +362,7 @@ def test_operands_need_no_alignment():
 
 
 @pytest.mark.parametrize("m_sizes", [[-5, 1, 9], [2**62, 2**62, 2**62], [0, 0, 0]])
-@pytest.mark.parametrize(("tokens", "transposed"), [(1, False), (3, False), (3, True)])
+@pytest.mark.parametrize(("tokens", "transposed"), [(1, False), (3, False), (40, False), (3, True)])
 def test_wrong_counts_are_clamped_and_the_last_expert_takes_the_rest(m_sizes, tokens, transposed):
     matrix, x = weight("int8", 3, 16, 16), torch.randn(tokens, 16, dtype=HALF)
     stops = np.minimum(np.cumsum(np.clip(m_sizes[:-1], 0, tokens)), tokens)
@@ -220,7 +371,8 @@ def test_wrong_counts_are_clamped_and_the_last_expert_takes_the_rest(m_sizes, to
     assert relative_error(got, reference.grouped_linear(x, matrix, clamped, transposed)) < FAST_TOLERANCE
 
 
-def test_rows_that_do_not_exist_are_zeros():
+def test_rows_that_do_not_exist_are_not_read():
+    """`kernels.gather` has asked the device for an error by then, but does not wait for it."""
     matrix = weight("q8_0", 17, 32)
     got = run("gather", matrix, torch.tensor([-1, 17, 2**32, 16]), torch.float32)
     assert not got[:3].any()

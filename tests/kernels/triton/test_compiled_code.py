@@ -1,15 +1,16 @@
-"""Compiles the kernels for the A100 and the H100, which needs no GPU, and reads the machine code.
+"""Compiles the kernels for five generations of GPUs, which needs no GPU, and reads the machine code.
 
-PACKWEIGHT_ALL_KERNELS=1 compiles every loop for every kind of weight and both targets.
+PACKWEIGHT_ALL_KERNELS=1 compiles every loop for every kind of weight and every target.
 """
 
 import itertools
 import os
+import re
 from dataclasses import replace
 
 import pytest
 import torch
-from triton_support import check_resources, compiling_for, count, longest_loop
+from triton_support import SHARED_MEMORY, check_resources, compiling_for, count, longest_loop, loops
 
 from packweight.formats.synthetic import KINDS, random_matrix
 from packweight.kernels.precision import precision
@@ -37,11 +38,13 @@ LOOPS = {
     "skinny": product(1),
     "skinny_exact": product(8, mode="exact"),
     "skinny_grouped": product(1, dtype=torch.float16),
+    "skinny_16": product(16),
+    "skinny_16_exact": product(16, dtype=torch.float16, mode="exact"),
     "gemv": product(1, dtype=torch.float32),
     "gemv_exact": product(1, dtype=torch.float32, mode="exact"),
     "gemv_grouped": product(1, dtype=torch.float32),
     "gemv_untiled": product(1),
-    "gemm_16": product(16),
+    "gemm_32_grouped": product(64),
     "gemm_64": product(64, dtype=torch.float16, mode="exact"),
     "gemm_256": product(256),
     "gemm_exact": product(16, dtype=torch.float32, mode="exact"),
@@ -52,36 +55,84 @@ LOOPS = {
     "gather": lambda matrix: backend.gather(matrix, torch.zeros(4, dtype=torch.int64), torch.float32),
 }
 
-# Every loop, and every family of decoders on each target.
+# Every loop and every family of decoders, and the loops that models spend their time in on every target.
 COVERING = [
     ("q3_k", "skinny", 80),
+    ("q4_0", "skinny", 86),
+    ("nf4", "skinny", 89),
+    ("q4_k", "skinny", 120),
     ("iq2_xs", "skinny_exact", 90),
     ("higgs4_p2", "skinny_grouped", 90),
+    ("q4_k", "skinny_16", 80),
+    ("int4", "skinny_16", 86),
+    ("q8_0", "skinny_16_exact", 89),
+    ("exl2", "skinny_16", 90),
+    ("q4_0", "skinny_16", 120),
     ("q5_k", "gemv", 80),
-    ("nf4", "gemv_exact", 80),
-    ("mxfp4", "gemv_grouped", 90),
+    ("nf4", "gemv_exact", 89),
+    ("mxfp4", "gemv_grouped", 120),
     ("tq1_0", "gemv_untiled", 90),
-    ("q4_k", "gemm_16", 80),
-    ("exl2", "gemm_16", 90),
     ("iq4_xs", "gemm_64", 80),
+    ("q4_k", "gemm_256", 86),
+    ("mxfp4", "gemm_32_grouped", 89),
     ("q6_k", "gemm_256", 90),
-    ("q4_k", "gemm_256", 80),
+    ("q4_k", "gemm_256", 120),
     ("q5_1", "gemm_exact", 80),
-    ("f8_e4m3_scaled", "gemm_untiled", 80),
+    ("f8_e4m3_scaled", "gemm_untiled", 120),
     ("q4_k", "gemm_transposed", 90),
-    ("iq1_m", "gemm_transposed_grouped", 80),
+    ("iq1_m", "gemm_transposed_grouped", 86),
     ("higgs3_p2", "dequantize", 90),
-    ("f16", "gather", 90),
+    ("f16", "gather", 120),
 ]
-CASES = list(itertools.product(KINDS, LOOPS, (80, 90))) if os.environ.get("PACKWEIGHT_ALL_KERNELS") else COVERING
+CASES = list(itertools.product(KINDS, LOOPS, SHARED_MEMORY)) if os.environ.get("PACKWEIGHT_ALL_KERNELS") else COVERING
+
+
+def empty_matrix(kind, rows, experts=(), tiled=True):
+    matrix = random_matrix(kind, (*experts, 1, COLUMNS))
+    data = matrix.rows.new_empty(*experts, rows, matrix.layout.row_bytes)
+    return replace(matrix, layout=replace(matrix.layout, tiled=tiled), rows=data)
 
 
 def compiled(capability, kind, loop):
-    matrix = random_matrix(kind, (2, 1, COLUMNS) if "grouped" in loop else (1, COLUMNS))
-    rows = matrix.rows.new_empty(*matrix.shape[:-2], ROWS, matrix.layout.row_bytes)
     with compiling_for(capability) as kernels:
-        LOOPS[loop](replace(matrix, layout=replace(matrix.layout, tiled="untiled" not in loop), rows=rows))
+        LOOPS[loop](empty_matrix(kind, ROWS, (2,) if "grouped" in loop else (), "untiled" not in loop))
     return {kernel.name: kernel for kernel in kernels}
+
+
+def registers(operands):
+    return [int(number) for number in re.findall(r"\bR(\d+)", operands)]
+
+
+def steps(kernel):
+    """The instructions of the longest loop, twice over."""
+    return 2 * max(loops(kernel), key=len)
+
+
+def weight_loads(code, pattern):
+    """The place of each such load in the first of two passes, and of the first use of what it loads."""
+    for place, (name, operands) in enumerate(code[: len(code) // 2]):
+        if re.fullmatch(pattern, name):
+            first = registers(operands)[0]
+            loaded = set(range(first, first + (4 if "128" in name else 2 if "64" in name else 1)))
+            reads = (
+                registers(text if name[:2] == "ST" else text.partition(",")[2]) for name, text in code[place + 1 :]
+            )
+            yield place, place + 1 + next(i for i, read in enumerate(reads) if loaded.intersection(read))
+
+
+def check_wgmma_operands(kernel):
+    """wgmma reads its registers after it is issued, so nothing may write to them until it has been waited for."""
+    groups = [set()]
+    for name, operands in steps(kernel):
+        if name.startswith("HGMMA"):
+            if operand := re.match(r"\s*R\d+, R(\d+)", operands):
+                groups[-1] |= set(range(int(operand[1]), int(operand[1]) + 4))
+            if "gsb0" in operands:
+                groups.append(set())
+        elif name.startswith("WARPGROUP.DEPBAR"):
+            del groups[: -1 - int(operands.split()[-1], 16)]
+        elif written := re.match(r"\s*R(\d+)", operands):
+            assert not any(int(written[1]) in group for group in groups), (name, operands)
 
 
 @pytest.mark.parametrize(("kind", "loop", "capability"), CASES)
@@ -93,7 +144,9 @@ def test_no_register_spills_and_products_use_tensor_cores(kind, loop, capability
     if loop.startswith("skinny"):
         assert count(longest_loop(kernels["_skinny"]), "HMMA")
     if loop.startswith("gemm"):
-        assert count(longest_loop(kernels["_gemm"]), "HGMMA" if capability == 90 else "HMMA")
+        kernel = kernels.get("_register_gemm") or kernels["_gemm"]
+        assert count(longest_loop(kernel), "HGMMA" if capability == 90 else "HMMA")
+        check_wgmma_operands(kernel)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -120,18 +173,68 @@ def test_one_token_takes_wide_loads_and_few_instructions(kind):
 
 
 @pytest.mark.parametrize("kind", ["q4_0", "q4_k"])
-def test_sixteen_tokens_take_wide_loads_and_few_instructions(kind):
-    loop = longest_loop(compiled(90, kind, "gemm_16")["_gemm"])
-    assert loop.total() <= 5 * 128
-    assert count(loop, "LDG|STS") == count(loop, r"LDG.E.(64|128)|STS.128")
-    assert count(loop, "HGMMA") == 16
+@pytest.mark.parametrize("rows", [4096, 14336])
+def test_one_token_asks_for_all_its_weights_before_it_waits_for_any(kind, rows, monkeypatch):
+    monkeypatch.setitem(globals(), "ROWS", rows)
+    kernel = compiled(90, kind, "skinny")["_skinny"]
+    check_resources(kernel)
+    loads, uses = zip(*weight_loads(steps(kernel), r"LDG.E(.64)?"), strict=True)
+    assert len(loads) == (12 if kind == "q4_k" else 10 if rows == 4096 else 5)
+    assert max(loads) < min(uses)
 
 
-def test_the_number_of_tokens_causes_no_new_compilation(monkeypatch):
+@pytest.mark.parametrize("kind", ["q4_0", "q4_k"])
+def test_sixteen_tokens_take_one_launch_wide_loads_and_few_instructions(kind):
+    (kernel,) = compiled(90, kind, "skinny_16").values()
+    check_resources(kernel)
+    loop = longest_loop(kernel)
+    assert loop.total() <= 3.75 * 4 * count(loop, "HMMA")  # two of them take 8 weights from a thread
+    assert count(loop, "LDG") == count(loop, r"LDG.E.(64|128)")
+    assert count(loop, "STS") == count(loop, "STS.128") == count(loop, "HMMA") // 4  # the activations alone
+    assert not count(loop, "SHFL")
+    code = steps(kernel)
+    products = [place for place, (name, _) in enumerate(code) if name.startswith("HMMA")]
+    ahead = [
+        load
+        for load, use in weight_loads(code, "LDG.*")
+        if load < products[0] and use > products[len(products) * 3 // 8]
+    ]
+    assert len(ahead) == count(loop, "LDG") - count(loop, "STS")
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "q4_k"])
+@pytest.mark.parametrize("capability", [86, 90])
+def test_many_tokens_take_weights_from_registers(kind, capability):
+    kernel = compiled(capability, kind, "gemm_256")["_register_gemm"]
+    check_resources(kernel)
+    loop, code = longest_loop(kernel), steps(kernel)
+    assert not count(loop, "STS|SHFL")
+    assert count(loop, "LDGSTS") == count(loop, "LDGSTS.*128") > 0
+    if capability == 90:
+        products = [place for place, (name, _) in enumerate(code) if name.startswith("HGMMA")]
+        assert all(re.match(r"\s*R\d+, R\d+, gdesc", code[place][1]) for place in products)
+        assert loop.total() <= 4 * 8 * count(loop, "HGMMA")  # each takes 8 weights from a thread
+        assert all(load < products[0] and products[7] < use for load, use in weight_loads(code, r"LDG\..*"))
+        check_wgmma_operands(kernel)
+
+
+def test_matrices_of_one_form_share_a_loop():
+    matrices = [empty_matrix(kind, rows) for kind, rows in [("q4_k", 4096), ("q4_k", 1024), ("q6_k", 1024)]]
+    x, bias = torch.empty(1, COLUMNS, dtype=torch.bfloat16), torch.empty(1024)
+    with compiling_for(90) as kernels:
+        backend.project(x.new_empty(1, 6144), x, matrices, [None, bias, bias.half()], None)
+    (kernel,) = kernels
+    check_resources(kernel)
+    products = [sum(name.startswith("HMMA") for name, _ in loop) for loop in loops(kernel)]
+    assert sorted(filter(None, products)) == [8, 16]
+
+
+@pytest.mark.parametrize(("name", "counts"), [("_skinny", (9, 11, 16)), ("_register_gemm", (65, 128, 255))])
+def test_the_number_of_tokens_causes_no_new_compilation(name, counts, monkeypatch):
     hashes = set()
-    for tokens in (9, 11, 16):
-        monkeypatch.setitem(LOOPS, "gemm_16", product(tokens))
-        hashes.add(compiled(90, "q4_0", "gemm_16")["_gemm"].hash)
+    for tokens in counts:
+        monkeypatch.setitem(LOOPS, "any", product(tokens))
+        hashes.add(compiled(90, "q4_0", "any")[name].hash)
     assert len(hashes) == 1
 
 

@@ -1,6 +1,9 @@
 """The Triton back end. This file picks a loop for each call; docs/gpu.md explains the choices."""
 
+import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,8 +17,10 @@ from packweight.kernels.triton.expand import BLOCK_COLUMNS, expand
 from packweight.kernels.triton.experts import Groups
 from packweight.kernels.triton.gemm import gemm
 from packweight.kernels.triton.gemv import gemv
-from packweight.kernels.triton.operands import VECTOR_BYTES, operand
-from packweight.kernels.triton.skinny import SKINNY_TOKENS, skinny
+from packweight.kernels.triton.launch import Launch
+from packweight.kernels.triton.operands import VECTOR_BYTES, Operand, operand
+from packweight.kernels.triton.register_gemm import in_quad_order, register_gemm
+from packweight.kernels.triton.skinny import SKINNY_TOKENS, Product, skinny
 
 __all__ = ["arrange", "dequantize", "gather", "grouped_linear", "linear", "project"]
 
@@ -24,6 +29,16 @@ VENDOR_TOKENS = 512
 SCRATCH_BYTES = 128 << 20
 
 _ONE_GROUP = Groups()
+
+
+class _LastCall(NamedTuple):
+    call: tuple  # all that the launches depend on
+    to_stored: Launch | None
+    multiply: Launch
+
+
+# Choosing a launch takes longer than a small product does. An entry goes when its matrix does.
+_last_calls: WeakKeyDictionary[PackedMatrix, _LastCall] = WeakKeyDictionary()
 
 
 def dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
@@ -43,11 +58,20 @@ def gather(matrix: PackedMatrix, ids: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, transposed: bool) -> Tensor:
-    return (_transposed if transposed else _forward)(x, matrix, bias, _ONE_GROUP)
+    if transposed:
+        return _transposed(x, matrix, bias, _ONE_GROUP)
+    out = x.new_empty(x.shape[0], matrix.rows.shape[0])
+    if x.shape[0] > SKINNY_TOKENS or not _repeat_skinny(out, x, matrix, bias):
+        project(out, x, (matrix,), (bias,), None)
+    return out
 
 
 def grouped_linear(x: Tensor, matrix: PackedMatrix, m_sizes: Tensor, transposed: bool) -> Tensor:
-    return (_transposed if transposed else _forward)(x, matrix, None, Groups(m_sizes))
+    if transposed:
+        return _transposed(x, matrix, None, Groups(m_sizes))
+    out = x.new_empty(x.shape[0], matrix.rows.shape[1])
+    project(out, x, (matrix,), (None,), m_sizes)
+    return out
 
 
 def project(
@@ -55,13 +79,30 @@ def project(
 ) -> None:
     """Writes the products of `x` with several matrices side by side into `out`, which may have any float dtype.
 
-    With `m_sizes`, the matrices are stacks of experts and a bias is [experts, rows].
+    With `m_sizes`, the matrices are stacks of experts and a bias is [experts, rows]. Up to 16 tokens of a 16-bit type
+    take one launch for all whole tiles, and one for each change of basis.
     """
-    start = 0
-    for matrix, bias in zip(matrices, biases, strict=True):
-        stop = start + matrix.rows.shape[-2]
-        _forward_into(out[:, start:stop], x, matrix, bias, Groups(m_sizes))
-        start = stop
+    groups, exact, stop = Groups(m_sizes), is_exact(), 0
+    together, in_order = [], functools.cache(in_quad_order)
+    for stored, matrix, bias in zip(_stored_inputs(x, matrices, groups), matrices, biases, strict=True):
+        start, stop = stop, stop + matrix.rows.shape[-2]
+        if _suits_vendor(x, groups):
+            _vendor_product(out[:, start:stop], stored, matrix, bias, transposed=False)
+            continue
+        for first, part, part_bias in _tiles_and_rest(matrix, bias):
+            source, column = operand(part, exact), start + first
+            if _suits_skinny(x, source, groups):
+                together.append(Product(stored, source, part_bias, column))
+                continue
+            target, form = out[:, column : column + source.weight.rows], source.form
+            if x.itemsize == 2 and form.whole_tiles and not form.is_bulky:
+                register_gemm(target, in_order(stored, form.span), source, part_bias, groups)
+            elif x.shape[0] <= max(1, groups.experts // 2):  # few experts will have a second token
+                gemv(target, stored, source, part_bias, groups)
+            else:
+                gemm(target, stored, source, part_bias, groups, transposed=False)
+    if together:
+        skinny(out, together, groups)
 
 
 def _has_basis(layout: Layout) -> bool:
@@ -114,36 +155,61 @@ def _vendor_product(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor |
         del dense  # the next part reuses its memory
 
 
-def _forward(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Groups) -> Tensor:
-    out = x.new_empty(x.shape[0], matrix.rows.shape[-2])
-    _forward_into(out, x, matrix, bias, groups)
-    return out
+def _repeat_skinny(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> bool:
+    """Does what `project` would, if that is `skinny` alone. A call like the matrix's last one reuses its launches."""
+    exact, shared = is_exact(), matrix.shared
+    call = (
+        *(exact, x.shape, x.dtype, x.data_ptr() % VECTOR_BYTES, out.data_ptr() % VECTOR_BYTES),
+        None if bias is None else (bias.dtype, bias.data_ptr() % VECTOR_BYTES),
+        *(matrix.rows.data_ptr(), None if shared is None else shared.data_ptr()),
+    )
+    last = _last_calls.get(matrix)
+    if last is not None and last.call == call:
+        if last.to_stored is not None:
+            x, plain = x.new_empty(x.shape[0], matrix.layout.stored_columns), x
+            last.to_stored(x, plain)
+        last.multiply(out, (x,), (bias,))
+        return True
+    source, to_stored = operand(matrix, exact), None
+    if not _suits_skinny(x, source, _ONE_GROUP):
+        return False
+    if not _is_stored(x, matrix.layout):
+        x, plain = x.new_empty(x.shape[0], matrix.layout.stored_columns), x
+        to_stored = change_basis(x, plain, matrix, _ONE_GROUP, to_stored=True)
+    _last_calls[matrix] = _LastCall(call, to_stored, skinny(out, [Product(x, source, bias, 0)], _ONE_GROUP))
+    return True
 
 
-def _forward_into(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Groups) -> None:
-    layout, rows = matrix.layout, matrix.rows.shape[-2]
-    if _has_basis(layout) or layout.columns < layout.stored_columns or x.data_ptr() % VECTOR_BYTES:
-        stored = x.new_empty(x.shape[0], layout.stored_columns)
-        change_basis(stored, x, matrix, groups, to_stored=True)
-        x = stored
+def _is_stored(x: Tensor, layout: Layout) -> bool:
+    """Whether the loops can read `x` as it is."""
+    return not _has_basis(layout) and x.shape[1] == layout.stored_columns and x.data_ptr() % VECTOR_BYTES == 0
+
+
+def _stored_inputs(x: Tensor, matrices: Sequence[PackedMatrix], groups: Groups) -> Iterator[Tensor]:
+    """`x` in each matrix's basis. Matrices with the same basis share it."""
+    known: dict[tuple, Tensor] = {}
+    for matrix in matrices:
+        layout = matrix.layout
+        basis = (layout.stored_columns, layout.rotation, layout.ordered and matrix)
+        if basis not in known and not _is_stored(x, layout):
+            known[basis] = x.new_empty(x.shape[0], layout.stored_columns)
+            change_basis(known[basis], x, matrix, groups, to_stored=True)
+        yield known.get(basis, x)
+
+
+def _tiles_and_rest(matrix: PackedMatrix, bias: Tensor | None) -> Iterator[tuple[int, PackedMatrix, Tensor | None]]:
+    """Each with its first row and its bias. A few plain rows should not cost the tiles their wide loads."""
+    rows = matrix.rows.shape[-2]
     whole = rows // TILE_ROWS * TILE_ROWS
-    if _suits_vendor(x, groups):
-        _vendor_product(out, x, matrix, bias, transposed=False)
-    elif layout.tiled and 0 < whole < rows and groups.m_sizes is None:
-        for part in (slice(whole), slice(whole, rows)):  # a few plain rows should not cost the tiles their wide loads
-            _fused_forward(out[:, part], x, _some_rows(matrix, part), None if bias is None else bias[part], groups)
+    if matrix.layout.tiled and 0 < whole < rows and matrix.rows.dim() == 2:
+        for part in (slice(0, whole), slice(whole, rows)):
+            yield part.start, _some_rows(matrix, part), None if bias is None else bias[part]
     else:
-        _fused_forward(out, x, matrix, bias, groups)
+        yield 0, matrix, bias
 
 
-def _fused_forward(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Groups) -> None:
-    source, tokens = operand(matrix, is_exact()), x.shape[0]
-    if x.itemsize == 2 and source.form.whole_tiles and tokens <= max(SKINNY_TOKENS, 4 * groups.experts):
-        skinny(out, x, source, bias, groups)
-    elif tokens <= max(1, groups.experts // 2):  # few experts will have a second token
-        gemv(out, x, source, bias, groups)
-    else:
-        gemm(out, x, source, bias, groups, transposed=False)
+def _suits_skinny(x: Tensor, source: Operand, groups: Groups) -> bool:
+    return x.itemsize == 2 and source.form.whole_tiles and x.shape[0] <= max(SKINNY_TOKENS, 12 * groups.experts)
 
 
 def _transposed(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, groups: Groups) -> Tensor:

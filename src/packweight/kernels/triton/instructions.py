@@ -48,13 +48,23 @@ def byte_as_float(word: tensor, BYTE: constexpr, zero: tensor) -> tensor:
 
 
 @triton.jit
-def opaque(halves: tensor) -> tensor:
-    """The same 16-bit values, whose origin the compiler cannot see. It costs no instruction."""
+def opaque(values: tensor) -> tensor:
+    """The same floats, whose origin the compiler cannot see. It costs no instruction."""
     if PTX:
-        bits = halves.to(tl.int16, bitcast=True)
-        bits = tl.inline_asm_elementwise("mov.b16 $0, $1;", "=h,h", [bits], tl.int16, False, 1)
-        halves = bits.to(halves.dtype, bitcast=True)
-    return halves
+        if values.dtype.is_fp32():
+            values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], tl.float32, False, 1)
+        else:
+            bits = values.to(tl.int16, bitcast=True)
+            bits = tl.inline_asm_elementwise("mov.b16 $0, $1;", "=h,h", [bits], tl.int16, False, 1)
+            values = bits.to(values.dtype, bitcast=True)
+    return values
+
+
+@triton.jit
+def keep_loads_in_order() -> None:
+    """The assembler moves no load across this. Short of registers, it would put off some until others have arrived."""
+    if PTX:
+        tl.inline_asm_elementwise("bar.warp.sync 0xffffffff; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """The one place where kernels start."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from triton.language import constexpr
 from triton.language.target_info import current_target
 
 from packweight.kernels.triton.operands import VECTOR_BYTES
+
+Launch = Callable[..., Any]
 
 _H100_PROCESSORS = 132
 _MOST_REMEMBERED = 4096
@@ -29,23 +32,33 @@ def _traits(argument: Any) -> Any:
     return type(argument), argument  # 1, 1.0 and True are equal
 
 
-def launch(kernel: JITFunction, grid: tuple[int, int, int], out: Tensor, *arguments: Any, **options: int) -> None:
-    """Runs on the current stream of the device of `out`, which is every kernel's first argument."""
+def launch(kernel: JITFunction, grid: tuple[int, int, int], out: Tensor, /, *arguments: Any, **options: int) -> Launch:
+    """Runs on the current stream of the device of `out`, which is every kernel's first argument.
+
+    Returns a function that does so again, given all the arguments with the same traits.
+    """
     device = out.get_device()
-    if device >= 0 and device != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return launch(kernel, grid, out, *arguments, **options)
     key = (kernel.fn, device, _traits(out), *map(_traits, arguments), *options.items())
     if compiled := _compiled.get(key):
-        return compiled[grid](out, *arguments)
-    if torch.version.hip:
-        options.pop("maxnreg", None)
-    # Formats say where they round, so the only fused multiply-adds are those that are written as such.
-    compiled = kernel[grid](out, *arguments, enable_fp_fusion=False, **options)
-    if len(_compiled) >= _MOST_REMEMBERED:
-        _compiled.clear()
-    _compiled[key] = compiled
-    return None
+        start = compiled[grid]
+        _run_on(device, start, out, *arguments)
+    else:
+        if torch.version.hip:
+            options.pop("maxnreg", None)
+        # Formats say where they round, so the only fused multiply-adds are those that are written as such.
+        start = functools.partial(kernel[grid], enable_fp_fusion=False, **options)
+        if compiled := _run_on(device, start, out, *arguments):  # the interpreter has none
+            if len(_compiled) >= _MOST_REMEMBERED:
+                _compiled.clear()
+            _compiled[key], start = compiled, compiled[grid]
+    return functools.partial(_run_on, device, start)
+
+
+def _run_on(device: int, start: Launch, *arguments: Any) -> Any:
+    if device < 0 or device == torch.cuda.current_device():
+        return start(*arguments)
+    with torch.cuda.device(device):
+        return start(*arguments)
 
 
 def capability(device: torch.device) -> int:

@@ -17,6 +17,7 @@ from packweight.formats.tiling import TILE_ROWS
 from packweight.kernels.triton.decoders import DECODERS
 
 VECTOR_BYTES = 16
+_FLOATS = ("f32", "f16", "bf16", "f8_e4m3")
 _GRIDS = {name: name for name in GRID_NAMES} | {"iq1_m": "iq1_s"}
 
 
@@ -51,11 +52,17 @@ class Form:
     levels: int  # values of the matrix's table, if it is to be rounded
     whole_tiles: bool  # every row is in an aligned tile, so neighbouring rows load as one vector
     alignment: int
+    is_compact: bool  # a thread can hold two decoded spans of four rows
+
+    @property
+    def span_bytes(self) -> float:
+        """In a mixed row, the most."""
+        return self.block_bytes / self.parts or self.span
 
     @property
     def is_bulky(self) -> bool:
         """Whether the packed bytes of a few spans alone would fill a thread's registers."""
-        return self.block_bytes >= 2 * self.span * self.parts
+        return self.span_bytes >= 2 * self.span
 
 
 class Operand(NamedTuple):
@@ -94,6 +101,7 @@ def _describe(layout: Layout, exact: bool, whole_tiles: bool, alignment: int) ->
         levels=0 if exact else layout.sections.get("table", slice(0)).stop,
         whole_tiles=whole_tiles,
         alignment=4 if whole_tiles else math.gcd(4, alignment, layout.block.size),
+        is_compact=not exact and (layout.codes == "q4_k" or (span == 32 and layout.codes not in _FLOATS)),
     )
     starts = {name: section.start for name, section in layout.sections.items()}
     sizes = (

@@ -7,6 +7,8 @@ from triton.language import constexpr, tensor
 from packweight.kernels.triton.fields import half, single
 from packweight.kernels.triton.instructions import PTX, narrowed, permute_bytes
 
+_LARGEST_HALF = constexpr(65504.0)
+
 
 @triton.jit
 def halves(pair: tensor, DTYPE: constexpr) -> tl.tuple:
@@ -52,24 +54,40 @@ def _multiply_add(a: tensor, b: tensor, c: tensor, DTYPE: constexpr) -> tensor:
 
 
 @triton.jit
+def _steps(zero: tensor, scale: tensor, DTYPE: constexpr) -> tl.tuple:
+    """Pairs `unit`, `centre` and `rest`, with `(placed byte * unit + centre) * rest = (byte - zero) * scale`.
+
+    A byte under 0x64 is the float16 1024 + byte. Under zeros, it is the bfloat16 byte * 2^-133. The first step is
+    exact, and gives (byte - zero) / 64, which keeps a small scale out of float16's subnormals. Where the rest would
+    then be too large for float16, it gives (byte - zero) * 32.
+    """
+    if DTYPE.is_bf16():
+        unit, centre, rest = tl.cast(0x7F007F00, tl.uint32), _twice(zero * (-1 / 64), DTYPE), scale * 64  # 2^127
+    else:
+        large = tl.abs(scale) >= 512
+        unit = tl.where(large, 0x50005000, 0x24002400).to(tl.uint32)
+        centre = tl.where(large, _twice((1024 + zero) * -32, DTYPE), _twice((1024 + zero) * (-1 / 64), DTYPE))
+        # Beyond the limit, only weights of zero fit, and infinity would make them NaN.
+        rest = tl.where(large, tl.clamp(scale * (1 / 32), -_LARGEST_HALF, _LARGEST_HALF), scale * 64)
+    return unit, centre, _twice(rest, DTYPE)
+
+
+@triton.jit
 def scaled_pairs(decoded: tl.tuple, DTYPE: constexpr) -> tl.tuple:
     """The weights of a span of integer codes, with scales and offsets rounded to DTYPE."""
     codes, zero, scales, offsets, header = decoded
     GROUPS: constexpr = max(len(scales), len(header))
-    # A byte under 0x64 is the float16 1024 + byte. Under zeros, it is the bfloat16 byte * 2^-133. One exact step makes
-    # either (byte - zero) / 64, which also keeps a small scale out of float16's subnormals.
     TOP: constexpr = 0 if DTYPE.is_bf16() else 0x64
-    unit = tl.cast(0x7F007F00 if DTYPE.is_bf16() else 0x24002400, tl.uint32)  # 2^127 or 1/64, in each half
-    centre = _twice((zero if DTYPE.is_bf16() else 1024 + zero) * (-1 / 64), DTYPE)
     values: tl.tuple = ()
     for group in tl.static_range(GROUPS):
         scale = scales[group * len(scales) // GROUPS] if len(scales) > 0 else 1.0
         if len(header) > 0:
             scale *= header[group * len(header) // GROUPS]
-        offset = offsets[group] if len(offsets) > 0 else 0.0
-        scale, offset = _twice(scale * 64, DTYPE), _twice(offset, DTYPE)
+        unit, centre, rest = _steps(zero, scale, DTYPE)
+        offset = _twice(offsets[group] if len(offsets) > 0 else 0.0, DTYPE)
         for i in tl.static_range(2 * group * len(codes) // GROUPS, 2 * (group + 1) * len(codes) // GROUPS):
-            pair = permute_bytes(codes[i // 2], TOP, 0x4140 + 0x202 * (i % 2))
+            # With the operands the other way round, the assembler reloads the selector before most uses.
+            pair = permute_bytes(TOP, codes[i // 2], 0x0504 + 0x202 * (i % 2))
             pair = _multiply_add(pair, unit, centre, DTYPE)
-            values += halves(_multiply_add(pair, scale, offset, DTYPE), DTYPE)
+            values += halves(_multiply_add(pair, rest, offset, DTYPE), DTYPE)
     return values
