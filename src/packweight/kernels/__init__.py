@@ -50,6 +50,8 @@ def gather(matrix: PackedMatrix, ids: Tensor, dtype: torch.dtype) -> Tensor:
         for extreme in map(int, flat.aminmax()):
             if not 0 <= extreme < rows:
                 raise PackweightError(f"index {extreme} is outside a packed table of {rows} rows")
+    else:  # looking would wait for the device, so torch's own assertion checks them there
+        matrix.rows[:, 0].index_select(0, flat)
     return backend_for(ids.device.type).gather(matrix, flat, dtype).view(*ids.shape, columns)
 
 
