@@ -4,19 +4,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch
+
 from packweight.errors import PackweightError
 
-_exact = ContextVar("packweight_exact", default=False)
-is_exact = _exact.get
+_exact: ContextVar[bool | None] = ContextVar("packweight_exact", default=None)
+# Autograd's threads get no context variables from the caller of `backward`, but they do get the dispatch keys that it
+# excludes. No tensor has this key, so excluding it does nothing else.
+_MARK = torch._C._dispatch_key_parse("TESTING_ONLY_GenericMode")
+
+
+def is_exact() -> bool:
+    exact = _exact.get()
+    if exact is None:
+        return torch._C._current_graph_task_id() >= 0 and torch._C._dispatch_tls_is_dispatch_key_excluded(_MARK)
+    return exact
 
 
 @contextmanager
 def precision(mode: str) -> Iterator[None]:
-    """Within the block, on this thread, "exact" keeps activations as they are; "fast", the default, rounds them."""
+    """Within the block, "exact" keeps activations as they are; "fast", the default, rounds them.
+
+    It holds on this thread, and for a backward pass that the block starts, on whichever threads that runs.
+    """
     if mode not in ("exact", "fast"):
         raise PackweightError(f"unknown precision {mode!r}; use 'exact' or 'fast'")
-    token = _exact.set(mode == "exact")
+    outer, token = is_exact(), _exact.set(mode == "exact")
+    torch._C._dispatch_tls_set_dispatch_key_excluded(_MARK, mode == "exact")
     try:
         yield
     finally:
         _exact.reset(token)
+        torch._C._dispatch_tls_set_dispatch_key_excluded(_MARK, outer)
