@@ -11,6 +11,7 @@ from torch import Tensor
 
 from packweight.errors import PackweightError
 from packweight.formats.matrix import PackedMatrix
+from packweight.kernels import replay
 from packweight.kernels.backends import backend_for
 
 COMPUTE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -57,6 +58,8 @@ def gather(matrix: PackedMatrix, ids: Tensor, dtype: torch.dtype) -> Tensor:
 
 def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, transposed: bool = False) -> Tensor:
     """`x @ W.T + bias`, or `x @ W + bias` when transposed, in the dtype of x."""
+    if not transposed and (repeated := replay.repeat(x, matrix, bias)) is not None:
+        return repeated
     _check_matrix(matrix, 2, x)
     inputs, outputs = _check_input(x, matrix, transposed)
     if bias is not None:

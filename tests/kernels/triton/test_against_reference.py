@@ -5,6 +5,7 @@ PACKWEIGHT_ALL_KERNELS=1 runs every test for every kind of weight.
 
 import copy
 import gc
+import math
 import os
 import pickle
 import sys
@@ -15,9 +16,12 @@ import numpy as np
 import pytest
 import torch
 from support import EXACT_TOLERANCE, FAST_TOLERANCE, encode, relative_error
+from torch import Tensor
 from triton_support import INTERPRETED, accesses_stay_inside_arguments, quicker_interpreter  # noqa: F401
 
-from packweight.formats.matrix import PackedMatrix
+from packweight import kernels
+from packweight.errors import PackweightError
+from packweight.formats.matrix import PackedMatrix, map_bytes
 from packweight.formats.synthetic import KINDS, random_matrix
 from packweight.formats.tiling import arrange
 from packweight.kernels import reference
@@ -292,37 +296,72 @@ def test_few_tokens_with_any_number_of_warps(kind, tokens, processors, monkeypat
     check_product("linear", torch.randn(tokens, 2336, dtype=HALF), weight(kind, 80, 2336), None, False, mode="fast")
 
 
-@pytest.mark.parametrize("kind", ["q4_0", "exl2"])
-def test_a_repeated_call_reuses_its_launches_and_follows_every_change(kind, launches):
-    matrix = weight(kind, 16, 64)
-    on_device = replace(matrix, rows=moved(matrix.rows).clone(), shared=moved(matrix.shared))
+def check_call(matrix, launches, batch=(1,), dtype=HALF, offset=0, step=1, bias_dtype=None, mode="fast"):
+    """Returns how many launches had to be chosen."""
+    rows, columns = matrix.shape
+    x = moved(torch.randn(math.prod(batch) * columns * step + offset, dtype=dtype))[offset::step].view(*batch, columns)
+    bias = bias_dtype and torch.randn(rows, dtype=bias_dtype)
+    launches.clear()
+    with precision(mode):
+        got = kernels.linear(x, matrix, moved(bias))
+    expected = x.cpu().float() @ reference.dequantize(map_bytes(matrix, Tensor.cpu), torch.float32).T
+    assert (got.shape, got.dtype) == (expected.shape, dtype)
+    assert relative_error(got, expected if bias is None else expected + bias) < FAST_TOLERANCE
+    return len(launches)
 
-    def call(tokens=1, dtype=HALF, offset=0, bias_dtype=None, mode="fast"):
-        x = moved(torch.randn(tokens * 64 + offset, dtype=dtype))[offset:].view(tokens, 64)
-        bias = bias_dtype and torch.randn(16, dtype=bias_dtype)
-        launches.clear()
-        with precision(mode):
-            got = backend.linear(x, on_device, moved(bias), False)
-        expected = reference.linear(x.cpu().float(), matrix, None, False) + (0 if bias is None else bias)
-        assert relative_error(got, expected) < FAST_TOLERANCE
-        return len(launches)
 
-    for change in ({"tokens": 9}, {"offset": 1}, {"bias_dtype": HALF}, {"mode": "exact"}):
-        assert call()
-        assert not call()
-        assert call(**change)
-        assert not call(**change)
-    assert call(dtype=torch.float32)
-    call()
-    on_device.rows.data = torch.cat([on_device.rows[0, :2], on_device.rows.flatten()])[2:].view_as(matrix.rows)
-    assert call()
+@pytest.mark.parametrize(
+    ("kind", "shape", "batch", "dtype", "count"),
+    [
+        ("q4_0", (16, 64), (2, 3), HALF, 1),
+        ("exl2", (16, 64), (), torch.float32, 2),
+        ("higgs3_p1", (16, 1024), (17,), HALF, 4),
+        ("q4_0", (5, 600), (2,), torch.float32, 3),
+    ],
+)
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_a_repeated_call_reuses_its_launches(kind, shape, batch, dtype, count, with_bias, launches):
+    matrix, bias_dtype = moved(weight(kind, *shape)), dtype if with_bias else None
+    assert [check_call(matrix, launches, batch, dtype, bias_dtype=bias_dtype) for _ in range(2)] == [count, 0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"batch": (9,)}, {"dtype": torch.float32}, {"offset": 1}, {"step": 2}, {"bias_dtype": HALF}, {"mode": "exact"}],
+    ids=str,
+)
+def test_another_call_chooses_its_own_launches(change, launches):
+    matrix = moved(weight("q4_0", 16, 64))
+    assert check_call(matrix, launches)
+    assert check_call(matrix, launches, **change)
+
+
+def test_launches_follow_the_bytes_of_a_weight(launches):
+    matrix = moved(weight("exl2", 16, 64))
+    check_call(matrix, launches)
+    matrix.shared.data = moved(weight("exl2", 16, 64)).shared.clone()
+    assert check_call(matrix, launches)
+    matrix.rows.data = torch.cat([matrix.rows[0, :2], matrix.rows.flatten()])[2:].view_as(matrix.rows)
+    assert check_call(matrix, launches)
+
+
+def test_rows_after_the_last_tile_are_multiplied_in_every_call(launches):
+    matrix = moved(weight("q4_0", 19, 64))
+    assert [check_call(matrix, launches, bias_dtype=HALF) for _ in range(2)] == [2, 2]
+
+
+@pytest.mark.parametrize(("x", "bias"), [((4, 32), (16,)), ((), (16,)), ((2, 64), (1, 16)), ((2, 64), (8,))])
+def test_a_remembered_call_lets_no_wrong_shape_through(x, bias, launches):
+    matrix = moved(weight("q4_0", 16, 64))
+    check_call(matrix, launches, (2,), bias_dtype=HALF)
+    with pytest.raises(PackweightError, match="shape"):
+        kernels.linear(moved(torch.zeros(x, dtype=HALF)), matrix, moved(torch.zeros(bias, dtype=HALF)))
 
 
 def test_a_remembered_launch_keeps_nothing_alive():
     matrix, x = moved(weight("exl2", 16, 64)), moved(torch.randn(1, 64, dtype=HALF))
     bias = moved(torch.randn(16, dtype=HALF))
-    backend.linear(x, matrix, bias, False)
-    out = backend.linear(x, matrix, bias, False)
+    out = kernels.linear(x, matrix, bias)
     assert pickle.dumps(matrix) and copy.deepcopy(matrix).shape == matrix.shape
     passing, weights = [*map(weakref.ref, (x, bias, out))], [*map(weakref.ref, (matrix.rows, matrix.shared))]
     del x, bias, out

@@ -172,6 +172,12 @@ def test_one_token_takes_wide_loads_and_few_instructions(kind):
     assert not count(loop, "I2F|BAR|STS|LDS|SHFL")
 
 
+@pytest.mark.parametrize("kind", ["nf4", "mxfp4"])
+def test_sixteen_levels_are_not_copied_for_each_look_up(kind):
+    loop = longest_loop(compiled(90, kind, "skinny")["_skinny"])
+    assert loop.total() <= 4.75 * 8 * count(loop, "HMMA")
+
+
 @pytest.mark.parametrize("kind", ["q4_0", "q4_k"])
 @pytest.mark.parametrize("rows", [4096, 14336])
 def test_one_token_asks_for_all_its_weights_before_it_waits_for_any(kind, rows, monkeypatch):
@@ -244,3 +250,10 @@ def test_sizes_of_one_compile(loop, monkeypatch):
     monkeypatch.setitem(globals(), "ROWS", 1)
     monkeypatch.setitem(globals(), "COLUMNS", 1)
     assert len(compiled(80, "exl2", loop)) == 2
+
+
+@pytest.mark.parametrize("loop", ["skinny", "skinny_16", "gemm_256"])
+def test_a_tile_of_one_span_compiles(loop, monkeypatch):
+    monkeypatch.setitem(globals(), "ROWS", 16)
+    monkeypatch.setitem(globals(), "COLUMNS", 32)
+    assert compiled(90, "q4_0", loop).keys() & {"_skinny", "_register_gemm"}

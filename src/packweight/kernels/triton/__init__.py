@@ -2,8 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,14 +9,14 @@ from torch import Tensor
 from packweight.formats.layout import Layout
 from packweight.formats.matrix import PackedMatrix
 from packweight.formats.tiling import TILE_ROWS, arrange
+from packweight.kernels import replay
 from packweight.kernels.precision import is_exact
 from packweight.kernels.triton.basis import change_basis
 from packweight.kernels.triton.expand import BLOCK_COLUMNS, expand
 from packweight.kernels.triton.experts import Groups
 from packweight.kernels.triton.gemm import gemm
 from packweight.kernels.triton.gemv import gemv
-from packweight.kernels.triton.launch import Launch
-from packweight.kernels.triton.operands import VECTOR_BYTES, Operand, operand
+from packweight.kernels.triton.operands import Operand, operand
 from packweight.kernels.triton.register_gemm import in_quad_order, register_gemm
 from packweight.kernels.triton.skinny import SKINNY_TOKENS, Product, skinny
 
@@ -29,16 +27,6 @@ VENDOR_TOKENS = 512
 SCRATCH_BYTES = 128 << 20
 
 _ONE_GROUP = Groups()
-
-
-class _LastCall(NamedTuple):
-    call: tuple  # all that the launches depend on
-    to_stored: Launch | None
-    multiply: Launch
-
-
-# Choosing a launch takes longer than a small product does. An entry goes when its matrix does.
-_last_calls: WeakKeyDictionary[PackedMatrix, _LastCall] = WeakKeyDictionary()
 
 
 def dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
@@ -61,8 +49,11 @@ def linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, transposed: boo
     if transposed:
         return _transposed(x, matrix, bias, _ONE_GROUP)
     out = x.new_empty(x.shape[0], matrix.rows.shape[0])
-    if x.shape[0] > SKINNY_TOKENS or not _repeat_skinny(out, x, matrix, bias):
-        project(out, x, (matrix,), (bias,), None)
+    product = functools.partial(project, out, x, (matrix,), (bias,), None)
+    if _suits_vendor(x, _ONE_GROUP) or _has_rest(matrix):
+        product()
+    else:
+        replay.record(product, out, x, matrix, bias)
     return out
 
 
@@ -155,34 +146,9 @@ def _vendor_product(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor |
         del dense  # the next part reuses its memory
 
 
-def _repeat_skinny(out: Tensor, x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> bool:
-    """Does what `project` would, if that is `skinny` alone. A call like the matrix's last one reuses its launches."""
-    exact, shared = is_exact(), matrix.shared
-    call = (
-        *(exact, x.shape, x.dtype, x.data_ptr() % VECTOR_BYTES, out.data_ptr() % VECTOR_BYTES),
-        None if bias is None else (bias.dtype, bias.data_ptr() % VECTOR_BYTES),
-        *(matrix.rows.data_ptr(), None if shared is None else shared.data_ptr()),
-    )
-    last = _last_calls.get(matrix)
-    if last is not None and last.call == call:
-        if last.to_stored is not None:
-            x, plain = x.new_empty(x.shape[0], matrix.layout.stored_columns), x
-            last.to_stored(x, plain)
-        last.multiply(out, (x,), (bias,))
-        return True
-    source, to_stored = operand(matrix, exact), None
-    if not _suits_skinny(x, source, _ONE_GROUP):
-        return False
-    if not _is_stored(x, matrix.layout):
-        x, plain = x.new_empty(x.shape[0], matrix.layout.stored_columns), x
-        to_stored = change_basis(x, plain, matrix, _ONE_GROUP, to_stored=True)
-    _last_calls[matrix] = _LastCall(call, to_stored, skinny(out, [Product(x, source, bias, 0)], _ONE_GROUP))
-    return True
-
-
 def _is_stored(x: Tensor, layout: Layout) -> bool:
     """Whether the loops can read `x` as it is."""
-    return not _has_basis(layout) and x.shape[1] == layout.stored_columns and x.data_ptr() % VECTOR_BYTES == 0
+    return not _has_basis(layout) and x.shape[1] == layout.stored_columns and x.data_ptr() % replay.VECTOR_BYTES == 0
 
 
 def _stored_inputs(x: Tensor, matrices: Sequence[PackedMatrix], groups: Groups) -> Iterator[Tensor]:
@@ -197,12 +163,17 @@ def _stored_inputs(x: Tensor, matrices: Sequence[PackedMatrix], groups: Groups) 
         yield known.get(basis, x)
 
 
-def _tiles_and_rest(matrix: PackedMatrix, bias: Tensor | None) -> Iterator[tuple[int, PackedMatrix, Tensor | None]]:
-    """Each with its first row and its bias. A few plain rows should not cost the tiles their wide loads."""
+def _has_rest(matrix: PackedMatrix) -> bool:
+    """Whether a few plain rows follow its tiles."""
     rows = matrix.rows.shape[-2]
-    whole = rows // TILE_ROWS * TILE_ROWS
-    if matrix.layout.tiled and 0 < whole < rows and matrix.rows.dim() == 2:
-        for part in (slice(0, whole), slice(whole, rows)):
+    return matrix.layout.tiled and rows > TILE_ROWS and rows % TILE_ROWS > 0 and matrix.rows.dim() == 2
+
+
+def _tiles_and_rest(matrix: PackedMatrix, bias: Tensor | None) -> Iterator[tuple[int, PackedMatrix, Tensor | None]]:
+    """Each with its first row and its bias. The rest should not cost the tiles their wide loads."""
+    if _has_rest(matrix):
+        whole = matrix.rows.shape[0] // TILE_ROWS * TILE_ROWS
+        for part in (slice(0, whole), slice(whole, None)):
             yield part.start, _some_rows(matrix, part), None if bias is None else bias[part]
     else:
         yield 0, matrix, bias

@@ -9,7 +9,7 @@ from packweight.formats.layout import ceil_div
 from packweight.formats.matrix import PackedMatrix
 from packweight.kernels.triton.experts import Groups, find_tokens
 from packweight.kernels.triton.instructions import narrowed
-from packweight.kernels.triton.launch import Launch, launch
+from packweight.kernels.triton.launch import launch
 
 _BLOCK = constexpr(1024)
 
@@ -67,14 +67,13 @@ def _change_basis(
     tl.store(out + token * outputs + column, narrowed(values, out.dtype.element_ty), present)
 
 
-def change_basis(out: Tensor, x: Tensor, matrix: PackedMatrix, groups: Groups, to_stored: bool) -> Launch:
-    """From [tokens, columns] to [tokens, stored columns], or back. Both are contiguous.
-
-    Returns a function that does the same for another `out` and `x`, which must be like these.
-    """
+def change_basis(out: Tensor, x: Tensor, matrix: PackedMatrix, groups: Groups, to_stored: bool) -> None:
+    """From [tokens, columns] to [tokens, stored columns], or back. Both are contiguous."""
     layout = matrix.layout
-    arguments = (
-        *(x.shape[1], out.shape[1]),
+    launch(
+        _change_basis,
+        (len(x), ceil_div(out.shape[1], _BLOCK.value), 1),
+        *(out, x, x.shape[1], out.shape[1]),
         matrix.section("order") if layout.ordered else None,
         layout.shared_words,
         *(groups if layout.ordered else Groups()).arguments(),
@@ -82,5 +81,3 @@ def change_basis(out: Tensor, x: Tensor, matrix: PackedMatrix, groups: Groups, t
         ceil_div(layout.rotation or 1, _BLOCK.value),
         to_stored,
     )
-    again = launch(_change_basis, (len(x), ceil_div(out.shape[1], _BLOCK.value), 1), out, x, *arguments)
-    return lambda out, x: again(out, x, *arguments)

@@ -61,6 +61,15 @@ def opaque(values: tensor) -> tensor:
 
 
 @triton.jit
+def in_every_thread(word: tensor) -> tensor:
+    """The same word. The assembler would keep one for the warp, and copy it to the threads before each use."""
+    if PTX:
+        COPY: constexpr = "{ .reg .u32 one; mov.u32 one, %lanemask_eq; min.u32 one, one, 1; mul.lo.u32 $0, $1, one; }"
+        word = tl.inline_asm_elementwise(COPY, "=r,r", [word], tl.uint32, True, 1)
+    return word
+
+
+@triton.jit
 def keep_loads_in_order() -> None:
     """The assembler moves no load across this. Short of registers, it would put off some until others have arrived."""
     if PTX:

@@ -10,9 +10,7 @@ from triton import JITFunction
 from triton.language import constexpr
 from triton.language.target_info import current_target
 
-from packweight.kernels.triton.operands import VECTOR_BYTES
-
-Launch = Callable[..., Any]
+from packweight.kernels.replay import VECTOR_BYTES, note
 
 _H100_PROCESSORS = 132
 _MOST_REMEMBERED = 4096
@@ -23,6 +21,8 @@ _compiled: dict[tuple, Any] = {}
 
 def _traits(argument: Any) -> Any:
     """At least what Triton compiles a kernel for, and no tensor."""
+    if type(argument) is int or argument is None:
+        return argument
     if isinstance(argument, Tensor):
         return argument.dtype, argument.data_ptr() % VECTOR_BYTES
     if isinstance(argument, tuple):
@@ -32,11 +32,8 @@ def _traits(argument: Any) -> Any:
     return type(argument), argument  # 1, 1.0 and True are equal
 
 
-def launch(kernel: JITFunction, grid: tuple[int, int, int], out: Tensor, /, *arguments: Any, **options: int) -> Launch:
-    """Runs on the current stream of the device of `out`, which is every kernel's first argument.
-
-    Returns a function that does so again, given all the arguments with the same traits.
-    """
+def launch(kernel: JITFunction, grid: tuple[int, int, int], out: Tensor, /, *arguments: Any, **options: int) -> None:
+    """Runs on the current stream of the device of `out`, which is every kernel's first argument."""
     device = out.get_device()
     key = (kernel.fn, device, _traits(out), *map(_traits, arguments), *options.items())
     if compiled := _compiled.get(key):
@@ -51,10 +48,10 @@ def launch(kernel: JITFunction, grid: tuple[int, int, int], out: Tensor, /, *arg
             if len(_compiled) >= _MOST_REMEMBERED:
                 _compiled.clear()
             _compiled[key], start = compiled, compiled[grid]
-    return functools.partial(_run_on, device, start)
+    note(functools.partial(_run_on, device, start), (out, *arguments))
 
 
-def _run_on(device: int, start: Launch, *arguments: Any) -> Any:
+def _run_on(device: int, start: Callable[..., Any], *arguments: Any) -> Any:
     if device < 0 or device == torch.cuda.current_device():
         return start(*arguments)
     with torch.cuda.device(device):

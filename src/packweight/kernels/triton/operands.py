@@ -14,9 +14,9 @@ from packweight.formats.gguf.grids import GRID_NAMES, grid
 from packweight.formats.layout import MAX_COLUMNS, Layout
 from packweight.formats.matrix import PackedMatrix
 from packweight.formats.tiling import TILE_ROWS
+from packweight.kernels.replay import VECTOR_BYTES
 from packweight.kernels.triton.decoders import DECODERS
 
-VECTOR_BYTES = 16
 _FLOATS = ("f32", "f16", "bf16", "f8_e4m3")
 _GRIDS = {name: name for name in GRID_NAMES} | {"iq1_m": "iq1_s"}
 

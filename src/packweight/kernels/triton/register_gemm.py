@@ -117,5 +117,6 @@ def register_gemm(out: Tensor, x: Tensor, matrix: Operand, bias: Tensor | None, 
         *(*groups.arguments(), size, dots),
         num_warps=_WARPS.value,
         num_stages=3,
+        **({} if is_hopper else {"maxnreg": 255}),  # or the assembler may spill to stay within 128
     )
     sums.finish()

@@ -17,9 +17,9 @@ from packweight.kernels.triton.experts import Groups, find_tokens
 from packweight.kernels.triton.fields import Cursor, Tables, joined
 from packweight.kernels.triton.fragments import PIECE, as_operand, pieces
 from packweight.kernels.triton.instructions import keep_loads_in_order, narrowed, opaque
-from packweight.kernels.triton.launch import Launch, launch, processors
+from packweight.kernels.triton.launch import launch, processors
 from packweight.kernels.triton.operands import Operand, Weight
-from packweight.kernels.triton.spans import decode_spans, find_rows, span_weights
+from packweight.kernels.triton.spans import add_header, decode_blocks, decode_spans, find_rows, span_weights
 from packweight.kernels.triton.tables import find_tables
 
 SKINNY_TOKENS = 16
@@ -93,10 +93,16 @@ def _sums_of_eight(
     span = thread // 32 * 4 + thread % 4
     sums = tl.zeros((WARPS, 16, 8), tl.float32)
     for start in range(0, weight.spans, STEPS * 4 * WARPS):
+        blocks: tl.tuple = ()
         decoded: tl.tuple = ()
         for step in tl.static_range(STEPS):
-            decoded += (decode_spans(weight, tables, rows, start + step * 4 * WARPS + span, DECODER, FORM),)
-        keep_loads_in_order()
+            blocks += (decode_blocks(weight, tables, rows, start + step * 4 * WARPS + span, DECODER, FORM),)
+        if FORM.scales == "nested":  # such a header waits for one load before it starts the next
+            keep_loads_in_order()
+        for step in tl.static_range(STEPS):
+            decoded += (add_header(blocks[step], weight, tables, rows, start + step * 4 * WARPS + span, FORM),)
+        if not FORM.exact and FORM.levels <= 16:  # values that are looked up in memory would spill
+            keep_loads_in_order()
         for step in tl.static_range(STEPS):
             weights = pieces(span_weights(decoded[step], FORM, x.dtype.element_ty))
             for i in tl.static_range(len(weights)):
@@ -233,8 +239,7 @@ def _families(products: Sequence[Product]) -> tuple[Family, ...]:
     return tuple(Family(decoder, constexpr(form), tuple(each)) for (decoder, form), each in members.items())
 
 
-def skinny(out: Tensor, products: Sequence[Product], groups: Groups) -> Launch:
-    """Returns a function that does the same for another `out`, inputs and biases, which must be like these."""
+def skinny(out: Tensor, products: Sequence[Product], groups: Groups) -> None:
     tokens = out.shape[0]
     size = 8 if tokens <= max(8, 4 * groups.experts) else 16
     slots = groups.slots(tokens, size)
@@ -251,7 +256,4 @@ def skinny(out: Tensor, products: Sequence[Product], groups: Groups) -> Launch:
     xs, biases = tuple(product.x for product in products), tuple(product.bias for product in products)
     families = _families(products)
     arguments = (*groups.arguments(), families, len(families), tokens, slots, out.stride(0), size, warps)
-    again = launch(
-        _skinny, (programs, 1, 1), out, xs, biases, *arguments, num_warps=warps, num_stages=1, maxnreg=registers
-    )
-    return lambda out, xs, biases: again(out, xs, biases, *arguments)
+    launch(_skinny, (programs, 1, 1), out, xs, biases, *arguments, num_warps=warps, num_stages=1, maxnreg=registers)

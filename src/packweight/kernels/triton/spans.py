@@ -49,18 +49,34 @@ def _header_scale(weight: Weight, row: Cursor, shared: tensor, index: tensor, FO
 
 
 @triton.jit
-def decode_spans(
+def decode_blocks(
     weight: Weight, tables: Tables, row: Cursor, span: tensor, DECODER: constexpr, FORM: constexpr
 ) -> tl.tuple:
-    """The decoder's results [spans, rows] and the header's scales. The last span stands in for any after it."""
+    """The decoder's results [spans, rows]. The last span stands in for any after it."""
     span = tl.minimum(span, weight.spans - 1)
     block = advance(row, weight.header_bytes + span // FORM.parts * FORM.block_bytes)
-    codes, zero, scales, offsets = DECODER(block, span & FORM.parts - 1, tables)
+    return DECODER(block, span & FORM.parts - 1, tables)
+
+
+@triton.jit
+def add_header(
+    blocks: tl.tuple, weight: Weight, tables: Tables, row: Cursor, span: tensor, FORM: constexpr
+) -> tl.tuple:
+    """The results of decode_blocks, and the header's scales."""
+    codes, zero, scales, offsets = blocks
+    span = tl.minimum(span, weight.spans - 1)
     header: tl.tuple = ()
     if FORM.scales != "none":
         for column in tl.static_range(0, constexpr(FORM.span), constexpr(FORM.scale_step)):
             header += (_header_scale(weight, row, tables.shared, (span * FORM.span + column) // FORM.scale_step, FORM),)
     return codes, zero, scales, offsets, header
+
+
+@triton.jit
+def decode_spans(
+    weight: Weight, tables: Tables, row: Cursor, span: tensor, DECODER: constexpr, FORM: constexpr
+) -> tl.tuple:
+    return add_header(decode_blocks(weight, tables, row, span, DECODER, FORM), weight, tables, row, span, FORM)
 
 
 @triton.jit

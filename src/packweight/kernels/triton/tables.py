@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from packweight.kernels.triton.fields import Tables, single
-from packweight.kernels.triton.instructions import permute_bytes
+from packweight.kernels.triton.instructions import in_every_thread, permute_bytes
 from packweight.kernels.triton.operands import Weight
 
 _SIZE = constexpr(0x7FFFFFFF)
@@ -35,7 +35,7 @@ def _single_levels(table: tensor, COUNT: constexpr) -> tl.tuple:
     levels: tl.tuple = ()
     for i in tl.static_range(0, COUNT, 4):
         low, high = _two_levels(values[i], values[i + 1], step), _two_levels(values[i + 2], values[i + 3], step)
-        levels += (permute_bytes(low, high, 0x5410),)
+        levels += (in_every_thread(permute_bytes(low, high, 0x5410)),)
     return levels, step
 
 

@@ -15,7 +15,7 @@ from packweight.kernels.triton.fields import (
     word,
     words,
 )
-from packweight.kernels.triton.instructions import permute_bytes
+from packweight.kernels.triton.instructions import in_every_thread, permute_bytes
 
 
 def _as_bytes(levels: tuple[int, ...]) -> constexpr:
@@ -48,7 +48,7 @@ def sixteen_levels(qs: tl.tuple, table: tl.tuple) -> tl.tuple:
 def _levels(qs: tl.tuple, LEVELS: constexpr) -> tl.tuple:
     table: tl.tuple = ()
     for i in tl.static_range(4):
-        table += (tl.cast(LEVELS >> 32 * i & 0xFFFFFFFF, tl.uint32),)
+        table += (in_every_thread(tl.cast(LEVELS >> 32 * i & 0xFFFFFFFF, tl.uint32)),)
     return sixteen_levels(qs, table)
 
 
