@@ -5,20 +5,22 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from packweight.errors import PackweightError as PackweightError
+from packweight.integrations import registration as _registration
 
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getattr__
+    from packweight.api.loading import from_pretrained as from_pretrained
+    from packweight.api.loading import load_into as load_into
+    from packweight.api.quantizing import dequantize_model as dequantize_model
+    from packweight.api.quantizing import quantize_model as quantize_model
     from packweight.architectures.table import register_architecture as register_architecture
     from packweight.checkpoints.reading import load as load
     from packweight.checkpoints.reading import read_metadata as read_metadata
+    from packweight.integrations.config import PackweightConfig as PackweightConfig
     from packweight.kernels.precision import precision as precision
     from packweight.models.fused import execution_path as execution_path
     from packweight.models.fused import fused_step as fused_step
-    from packweight.models.load_into import load_into as load_into
-    from packweight.models.pretrained import from_pretrained as from_pretrained
     from packweight.models.saving import save as save
     from packweight.models.tokenizer import load_tokenizer as load_tokenizer
-    from packweight.quantizer.in_place import dequantize_model as dequantize_model
-    from packweight.quantizer.in_place import quantize_model as quantize_model
     from packweight.tensor import PackedTensor as PackedTensor
     from packweight.tensor import grouped_linear as grouped_linear
     from packweight.tensor import quantize as quantize
@@ -28,17 +30,18 @@ __version__ = "0.1.0"
 # Each public name is imported at first use, so that the command line starts without torch or transformers.
 _HOMES = {
     "PackedTensor": "tensor",
-    "dequantize_model": "quantizer.in_place",
+    "PackweightConfig": "integrations.config",
+    "dequantize_model": "api.quantizing",
     "execution_path": "models.fused",
-    "from_pretrained": "models.pretrained",
+    "from_pretrained": "api.loading",
     "fused_step": "models.fused",
     "grouped_linear": "tensor",
     "load": "checkpoints.reading",
-    "load_into": "models.load_into",
+    "load_into": "api.loading",
     "load_tokenizer": "models.tokenizer",
     "precision": "kernels.precision",
     "quantize": "tensor",
-    "quantize_model": "quantizer.in_place",
+    "quantize_model": "api.quantizing",
     "read_metadata": "checkpoints.reading",
     "register_architecture": "architectures.table",
     "save": "models.saving",
@@ -65,3 +68,5 @@ def _rebuild(*args: Any) -> Any:
 # `torch.load(weights_only=True)` imports nothing, so it has to be told of the function that saved weights name.
 if hasattr(sys.modules.get("torch"), "serialization"):
     sys.modules["torch"].serialization.add_safe_globals([(_rebuild, "packweight.tensor.packed.rebuild")])
+
+_registration.register_quantizers()

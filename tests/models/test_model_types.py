@@ -1,5 +1,6 @@
 """Every causal, masked, sequence-to-sequence and vision-language type of transformers, in both directions."""
 
+import contextlib
 import random
 import warnings
 
@@ -49,5 +50,17 @@ def test_folders_pass_from_and_to_transformers(task, model_type, tmp_path):
     if experts:
         pw.save(pw.quantize_model(stock, "nf4"), tmp_path / "experts")
         assert_same_outputs(run(pw.from_pretrained(tmp_path / "experts")), run(stock), 1e-5)
-        with pytest.raises((RuntimeError, ValueError)):
-            run(type(stock).from_pretrained(tmp_path / "experts", device_map="cpu"))
+        # transformers either refuses the folder, or opens it through our quantizer.
+        with contextlib.suppress(RuntimeError, ValueError):
+            opened = type(stock).from_pretrained(tmp_path / "experts", device_map="cpu")
+            assert_same_outputs(run(opened), run(stock), 1e-5)
+
+    # Through our quantizer: on the way in, and in our own layout.
+    expected = run(pw.from_pretrained(tmp_path / "dense", format="q8_0"))
+    packed = type(source).from_pretrained(tmp_path / "dense", quantization_config=pw.PackweightConfig("q8_0"))
+    assert_same_outputs(run(packed), expected, 1e-5)
+    packed.save_pretrained(tmp_path / "own")
+    assert_same_outputs(run(pw.from_pretrained(tmp_path / "own")), expected, 1e-5)
+    opened, report = type(source).from_pretrained(tmp_path / "own", output_loading_info=True)
+    assert not any(report.values())
+    assert_same_outputs(run(opened), expected, 1e-5)

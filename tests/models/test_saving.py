@@ -235,19 +235,6 @@ def test_a_folder_with_an_adapter_takes_no_model(tmp_path):
     assert unchanged_by_refusal(tmp_path, "adapter", lambda: pw.save(tiny_model("llama"), tmp_path, overwrite=True))
 
 
-def test_save_pretrained_refuses_before_it_writes(tmp_path):
-    model = pw.quantize_model(tiny_model("llama"), "int8")
-    pw.save(model, tmp_path)
-    for save in (
-        lambda: model.save_pretrained(tmp_path),
-        lambda: copy.deepcopy(model).model.save_pretrained(tmp_path / "new"),
-        lambda: pw.from_pretrained(tmp_path).save_pretrained(tmp_path),
-    ):
-        assert unchanged_by_refusal(tmp_path, "packweight.save", save)
-    pw.dequantize_model(model).save_pretrained(tmp_path / "dense")
-    assert torch.equal(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense")), logits(model))
-
-
 def test_save_pretrained_still_writes_an_adapter(tmp_path):
     peft = pytest.importorskip("peft")
     model = pw.quantize_model(tiny_model("llama"), "nf4")

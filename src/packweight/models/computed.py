@@ -32,6 +32,12 @@ def computed_tensors(skeleton: Any, names: Collection[str]) -> dict[str, Tensor]
     return {name: first[name] for name in names if first[name].allclose(second[name], 0, 0, equal_nan=True)}
 
 
+@torch.no_grad()
+def initial_tensors(skeleton: Any, names: Collection[str]) -> dict[str, Tensor]:
+    """As training would start from them."""
+    return _initialised(skeleton, {name: skeleton.get_parameter_or_buffer(name) for name in names}, 0)
+
+
 def _initialised(skeleton: Any, empty: dict[str, Tensor], filling: int) -> dict[str, Tensor]:
     for name, tensor in empty.items():
         start = torch.full(tensor.shape, filling, dtype=tensor.dtype, device="cpu") if tensor.is_meta else tensor

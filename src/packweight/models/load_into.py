@@ -36,11 +36,6 @@ def load_into(
     device: Device | None = None,
     **hub: Any,
 ) -> Module:
-    """Replaces every parameter and stored buffer of `module`, and returns it. If it fails, nothing has changed.
-
-    With `prefix`, only names that start with it are used, without it. Each tensor takes the dtype and device of the one
-    that it replaces (the CPU for meta) unless `dtype` or `device` is given.
-    """
     if not isinstance(module, nn.Module):
         raise PackweightError(f"load_into takes a torch.nn.Module and then a source, not {type(module).__name__}")
     if dtype is not None and dtype not in DTYPES:

@@ -91,6 +91,7 @@ def _orient(state: dict[str, Tensor], places: dict[str, Place], is_folder: bool)
         for name, place in places.items()
         if type(place.owner).__name__ == "Conv1D" and name in state and state[name].dim() == place.tensor.dim() == 2
     ]
+    names = [name for name in names if not getattr(state[name], "transposed", False)]  # stored as it was held
     packed = [name for name in names if getattr(state[name], "format", None) in SCHEME_OF_FORMAT]
     for group, is_usual in ((packed, is_folder), ([name for name in names if name not in packed], False)):
         fit_turned = [name for name in group if state[name].shape[::-1] == places[name].tensor.shape]

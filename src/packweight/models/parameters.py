@@ -23,6 +23,11 @@ def pack_floats(matrix: Tensor) -> PackedTensor:
     return PackedTensor([FORMATS[FLOAT_FORMATS[matrix.dtype]].encode(matrix)], matrix.shape)
 
 
+def is_packed_share(tensor: Any) -> bool:
+    """Whether it is a packed weight, or a rank's share of one."""
+    return isinstance(getattr(tensor, "_local_tensor", tensor), PackedTensor)
+
+
 def same_values(one: Tensor, other: Tensor) -> bool:
     if isinstance(one, PackedTensor) and isinstance(other, PackedTensor):
         (data, layouts), (other_data, other_layouts) = flatten(one.parts), flatten(other.parts)

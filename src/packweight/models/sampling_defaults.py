@@ -4,21 +4,19 @@ GGUF files are like that. transformers takes it for a mistake: it warns in `gene
 """
 
 import copy
-import logging
-import re
 from typing import Any
 
 from transformers import GenerationConfig
 
 from packweight.errors import PackweightError
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 class SamplingDefaults(GenerationConfig):
     def validate(self, *arguments: Any, **options: Any) -> None:
         checked = copy.copy(self)
-        for name in () if self.do_sample else _SAMPLING:
+        for name in () if self.do_sample else SAMPLING:
             setattr(checked, name, None)
         GenerationConfig.validate(checked, *arguments, **options)
 
@@ -27,13 +25,6 @@ def generation_config(settings: dict[str, Any]) -> GenerationConfig:
     """The settings may come from a stranger, so they can replace no method and no private attribute."""
     if unknown := [name for name in settings if name.startswith("_") or hasattr(GenerationConfig, name)]:
         raise PackweightError(f"{unknown[0]!r:.80} is not a setting")
-    if settings.get("do_sample") or not settings.keys() & _SAMPLING:
+    if settings.get("do_sample") or not settings.keys() & SAMPLING:
         return GenerationConfig(**settings, _from_model_config=False)
-    # `generate` copies the settings into a config of its own class, whose check only a filter can reach.
-    logging.getLogger(GenerationConfig.__module__).addFilter(_is_of_interest)
     return SamplingDefaults(**settings, _from_model_config=False)
-
-
-def _is_of_interest(record: logging.LogRecord) -> bool:
-    flags = re.search(r"generation flags are not valid and may be ignored: \[(.*?)\]", record.getMessage())
-    return not flags or not {*re.findall(r"\w+", flags[1])} <= {*_SAMPLING}

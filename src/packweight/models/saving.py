@@ -4,7 +4,8 @@ import copy
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from packweight.architectures import comfy
 from packweight.checkpoints.folder.companions import TOKENIZER, companions_in
 from packweight.checkpoints.folder.output import FolderOutput
 from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
-from packweight.checkpoints.folder.writing import FolderWriter
+from packweight.checkpoints.folder.writing import FolderWriter, Storage
 from packweight.checkpoints.gguf.writing import GGUFWriter
 from packweight.checkpoints.publishing import Output
 from packweight.errors import PackweightError
@@ -38,10 +39,16 @@ def save(
 ) -> None:
     """Writes a `.gguf` file, or a folder in the layout of the weights' own ecosystem. A failure changes nothing.
 
-    `tokenizer` is saved along; by default it is the one that the model was loaded with.
-    `extended` keeps packed the HIGGS and nf4 layers that transformers cannot run, in a form that only packweight
-    reads; otherwise they are stored dense, with a warning. A mix of HIGGS widths is always extended.
-    `overwrite` allows replacing the model's own unquantized source, or files in a folder that holds no checkpoint.
+    Args:
+        model_or_state: A module, or a dict of tensors.
+        path: A name that ends in `.gguf`, or a folder.
+        tokenizer: It is saved along. By default it is the one that the model was loaded with.
+        extended: Keeps packed the HIGGS and nf4 layers that transformers cannot run, in a form that only packweight
+            reads. Otherwise they are stored dense, with a warning. A mix of HIGGS widths is always extended.
+        overwrite: Allows replacing the model's own unquantized source, or files in a folder without a checkpoint.
+
+    Example:
+        >>> pw.save(pw.from_pretrained("./model", format="q8_0"), "q8.gguf")
     """
     if not isinstance(path, str | os.PathLike) or not isinstance(model_or_state, nn.Module | Mapping):
         raise PackweightError(
@@ -51,24 +58,41 @@ def save(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise PackweightError(f"tokenizer= takes what pw.load_tokenizer returns, not a {type(tokenizer).__name__}")
     source: Any = getattr(model_or_state, "_orig_mod", model_or_state)  # what torch.compile wraps
-    is_model = hasattr(source, "all_tied_weights_keys") and hasattr(source.config, "model_type")
-    state = dict(source.state_dict(keep_vars=True) if isinstance(source, nn.Module) else source)
-    _refuse_unsaveable(source, state)
-    state = state_without_copies(source) if is_model else state
-    origin = origin_of(source) if isinstance(source, nn.Module) else Origin()
-
-    to_gguf = Path(path).suffix.lower() == ".gguf"
-    with Output(path) if to_gguf else FolderOutput(path, overwrite=overwrite) as output:
-        place, found = str(output.target), output.identity()
-        is_own = found in (origin.outputs.get(place), origin.sources.get(place))
-        is_earlier_output = found == origin.outputs.get(place)
+    state, to_gguf = saved_state(source), Path(path).suffix.lower() == ".gguf"
+    output = Output(path) if to_gguf else FolderOutput(path, overwrite=overwrite)
+    with guarding_source(output, source, overwrite) as is_own:
         if not isinstance(output, FolderOutput):
-            _write_gguf(output, source, state, tokenizer, is_model)
-        elif is_model:
+            _write_gguf(output, source, state, tokenizer, is_transformers_model(source))
+            return
+        storage = Storage(_needs_extension(output, state, extended))
+        if is_transformers_model(source):
             write_companions(output, source, tokenizer, keep_present=is_own or not output.weights())
-            _write_model(output, source, state, _needs_extension(output, state, extended))
+            write_model(output, source, state, storage)
         else:
-            _write_tensors(output, source, state, tokenizer, _needs_extension(output, state, extended))
+            _write_tensors(output, source, state, tokenizer, storage)
+
+
+def is_transformers_model(source: Any) -> bool:
+    return hasattr(source, "all_tied_weights_keys") and hasattr(source.config, "model_type")
+
+
+def saved_state(source: Any, given: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """Of a module or a mapping, or else `given`, without a transformers model's tied copies."""
+    own = dict(source.state_dict(keep_vars=True) if isinstance(source, nn.Module) else source)
+    state = own if given is None else dict(given)
+    _refuse_unsaveable(source, state)
+    copies = own.keys() - state_without_copies(source).keys() if is_transformers_model(source) else ()
+    return {name: tensor for name, tensor in state.items() if name not in copies}
+
+
+@contextmanager
+def guarding_source(output: Output, source: Any, overwrite: bool) -> Iterator[bool]:
+    """Publishes the output, unless that loses the source. Yields whether it holds this very model now."""
+    origin = origin_of(source) if isinstance(source, nn.Module) else Origin()
+    with output:
+        place, found = str(output.target), output.identity()
+        is_earlier_output = found == origin.outputs.get(place)
+        yield is_earlier_output or found == origin.sources.get(place)
         if not overwrite and not is_earlier_output:
             refuse_loss_of_source(output, origin, source)
     (origin.sources if is_source(output, origin) else origin.outputs)[place] = output.identity()
@@ -106,13 +130,13 @@ def _write_gguf(output: Output, source: Any, state: dict[str, Tensor], tokenizer
     GGUFWriter(output, getattr(source, "gguf_keys", comfy.keys(family)), state.items()).write(state.items())
 
 
-def _formats(state: Mapping[str, Tensor]) -> list[str]:
+def packed_formats(state: Mapping[str, Tensor]) -> list[str]:
     packed = (tensor for tensor in state.values() if isinstance(tensor, PackedTensor))
     return list(dict.fromkeys(part.layout.format for tensor in packed for part in tensor.parts))
 
 
 def _needs_extension(output: Output, state: Mapping[str, Tensor], extended: bool) -> bool:
-    mixed = [format for format in _formats(state) if FORMATS[format].mixes_are_ours]
+    mixed = [format for format in packed_formats(state) if FORMATS[format].mixes_are_ours]
     if not extended and len(mixed) > 1:
         warnings.warn(
             f"no other runtime can express a mix of {' and '.join(mixed)}, so only packweight reads {output.path}",
@@ -121,31 +145,29 @@ def _needs_extension(output: Output, state: Mapping[str, Tensor], extended: bool
     return extended or len(mixed) > 1
 
 
-def _write_model(output: FolderOutput, model: Any, state: dict[str, Tensor], extended: bool) -> None:
+def write_model(output: FolderOutput, model: Any, state: dict[str, Tensor], storage: Storage) -> None:
     from packweight.models.folder.writing import ModelWriter
 
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
-    format = next((format for format in _formats(state) if format not in FLOAT_TYPES), None)
-    stored = next((FLOAT_TYPES[format] for format in _formats(state) if format in FLOAT_TYPES), None)
+    format = next((format for format in packed_formats(state) if format not in FLOAT_TYPES), None)
+    stored = next((FLOAT_TYPES[format] for format in packed_formats(state) if format in FLOAT_TYPES), None)
     narrows = stored and SCHEME_OF_FORMAT.get(format or "") != "bnb"  # see ModelWriter.add
-    writer = ModelWriter(output, config, format, model.generation_config if model.can_generate() else None, extended)
+    writer = ModelWriter(output, config, format, model.generation_config if model.can_generate() else None, storage)
     for name, tensor in state.items():
         writer.add(name, _narrowed(tensor, stored) if stored and narrows else tensor)
     writer.finish()
 
 
-def _write_tensors(output: FolderOutput, source: Any, state: dict[str, Tensor], tokenizer: Any, extended: bool) -> None:
+def _write_tensors(
+    output: FolderOutput, source: Any, state: dict[str, Tensor], tokenizer: Any, storage: Storage
+) -> None:
     """Weights alone replace only the weights of the folder's model. A diffusers model brings its config."""
     config = json.loads(source.to_json_string()) if hasattr(source, "to_json_string") else None
     if config is None:
         present = [*companions_in(output.target), "generation_config.json"]
         output.kept |= {name for name in present if tokenizer is None or not TOKENIZER.fullmatch(name)}
-    writer = FolderWriter(output, state, config, extended)
-    writer.biased = {name.removesuffix(".bias") for name in map(str, state) if name.endswith(".bias")}
-    for name, tensor in state.items():
-        writer.add(name, tensor)
-    writer.finish()
+    FolderWriter(output, state, config, storage).write(state)
     if tokenizer is not None:
         save_tokenizer(output, tokenizer)
 

@@ -13,6 +13,7 @@ from packweight.kernels import COMPUTE_DTYPES
 from packweight.models.equip import equip
 from packweight.models.origin import origin_of
 from packweight.models.placer import assign
+from packweight.models.training import dense_weights_train, thaw
 from packweight.quantizer import inventory
 from packweight.quantizer.budget import fit_budget
 from packweight.quantizer.calibration.request import Request, choose_request
@@ -37,16 +38,6 @@ def quantize_model(
     seed: int = 0,
     **options: Any,
 ) -> Model:
-    """Pack a model's matrices in place, and return the model.
-
-    Routers and norms stay dense, and so do the embedding and the head where the format's ecosystem leaves them.
-    `skip` adds to these: a pattern is whole parts of a parameter's name, with wildcards (`"lm_head"`, `"layers.0"`,
-    `"*_proj"`), or a compiled regular expression. `options` go to the format's encoder.
-
-    With `bits`, the formats "gguf", "higgs" and "exl2" choose each layer's size to fit that average.
-    `calibration` is text, a text file's path, token ids, "self" for text that the model samples from `seed`, "none", or
-    a dict of each layer's inputs. With `bits` it is "self" by default, and otherwise "none".
-    """
     recipe, skipped = parse_recipe(format, options.pop("bits", None)), matching_names(model, skip)
     if isinstance(calibration, Mapping):
         options["calibration"], request = calibration, None
@@ -76,14 +67,12 @@ def quantize_model(
 
 
 def dequantize_model(model: Model) -> Model:
-    """Decode every packed weight in place, and return the model. The weights train unless others in it are frozen."""
-    groups = tied_groups(model)
-    dense = [w.requires_grad for w in model.parameters() if w.is_floating_point() and not isinstance(w, PackedTensor)]
+    groups, trains = tied_groups(model), dense_weights_train(model)
     with _changing(model):
         for names in groups:
             weight = model.get_parameter(names[0])
             if isinstance(weight, PackedTensor):
-                assign(model, dict.fromkeys(names, nn.Parameter(weight.dequantize().contiguous(), all(dense))))
+                assign(model, dict.fromkeys(names, nn.Parameter(weight.dequantize().contiguous(), trains)))
     return model
 
 
@@ -102,6 +91,7 @@ def _changing(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        thaw(model)
         equip(model)
 
 

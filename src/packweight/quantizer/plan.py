@@ -1,8 +1,8 @@
 """The format, the options and the size of each weight of an inventory."""
 
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 from packweight.errors import PackweightError
 from packweight.formats.format import Choice, Options
@@ -28,6 +28,11 @@ class Plan:
         """Of the weights that are packed."""
         weights = self.inventory.weights
         return sum(format.nbytes(weights[name].shape, options) for name, (format, options) in self.choices.items())
+
+    def without(self, names: Collection[str]) -> "Plan":
+        choices = {name: choice for name, choice in self.choices.items() if name not in names}
+        misfits = [name for name in self.misfits if name not in names]
+        return replace(self, inventory=self.inventory.without(names), choices=choices, misfits=misfits)
 
     def weight(self, name: str) -> Weight | None:
         """The weight that has this among its names, if it is to be packed."""

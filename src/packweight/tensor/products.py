@@ -99,6 +99,29 @@ def addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: 
     return y if beta == 0 else y.add(bias.to(y.dtype), alpha=beta)
 
 
+@operator(aten.mm.out)
+def mm_into(left: Tensor, right: Tensor, *, out: Tensor) -> Any:
+    """TRL's loss multiplies with some rows of the head at a time, in this way and the next two."""
+    result = NotImplemented if is_packed(out) else mm(left, right)
+    return result if result is NotImplemented else out.resize_(result.shape).copy_(result)
+
+
+@operator(aten.addmm_.default)
+def addmm_(sums: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    result = addmm(sums, left, right, **factors)
+    return result if result is NotImplemented else sums.copy_(result)
+
+
+@operator(aten.addmm.dtype_out)
+def addmm_into(
+    bias: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype, *, beta: float = 1, alpha: float = 1, out: Tensor
+) -> Any:
+    if is_packed(bias) or is_packed(out) or is_packed(left) == is_packed(right):
+        return NotImplemented
+    y = mm(left, right).to(dtype).mul_(alpha)
+    return out.resize_(y.shape).copy_(y if beta == 0 else y.add_(bias, alpha=beta))
+
+
 @operator(aten.bmm.default)
 def bmm(x: Tensor, weight: Tensor) -> Any:
     if is_packed(x) or not isinstance(weight, PackedTensor) or len(x) != len(weight):

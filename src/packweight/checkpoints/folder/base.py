@@ -59,6 +59,8 @@ class Scheme(ABC):
     fields: ClassVar[tuple[str, ...]]
     flags: ClassVar[re.Pattern[str] | None] = None  # tensors that only announce the scheme
     file_stem: ClassVar[str] = "model"
+    has_one_format: ClassVar[bool] = False  # for the whole folder
+    holds_any_tensor: ClassVar[bool] = False  # whole and as it is held, whatever its format
 
     # What the ecosystem's runtime asks of a model's folder:
     packed_layers: ClassVar[tuple[str, ...] | None] = None  # the only classes of layer that it packs, if it has limits

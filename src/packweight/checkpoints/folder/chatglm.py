@@ -17,6 +17,7 @@ _SCALE_SUFFIX = "_scale"
 
 class ChatGlm(Scheme):
     name, title, formats = "chatglm", "ChatGLM", ("int8", "int4")
+    has_one_format = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
@@ -70,6 +71,6 @@ class ChatGlm(Scheme):
         entries = {"model_type": model_type, "quantization_bit": int(format.removeprefix("int"))}
         if self._embedding_written:
             entries["quantization_embeddings"] = True
-        if model_type != "chatglm":  # so that other loaders do not take the codes for floats without a word
+        if model_type != "chatglm":  # ChatGLM's own code reads no other model
             entries["quantization_config"] = {"quant_method": "chatglm"}
         return entries

@@ -9,6 +9,7 @@ from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+from packweight.checkpoints.folder import own
 from packweight.checkpoints.folder.base import Scheme, StoredLayer
 from packweight.checkpoints.folder.files import StoredTensor
 from packweight.checkpoints.folder.linear import linear_matrix
@@ -170,7 +171,7 @@ class HiggsScheme(Scheme):
         return {"quantization_config": settings}
 
     def _stored_settings(self) -> Settings:
-        if self.settings.get("quant_method") != "higgs":
+        if self.settings.get("quant_method") not in ("higgs", own.METHOD):
             raise PackweightError(f"a HIGGS layer needs the quantization_config that it was saved with; {_REPAIR}")
         return Settings.parse(self.settings, flute.BITS)
 

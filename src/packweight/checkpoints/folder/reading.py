@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from packweight.checkpoints.base import Checkpoint, TensorInfo
+from packweight.checkpoints.folder import own
 from packweight.checkpoints.folder.base import Scheme, StoredLayer
 from packweight.checkpoints.folder.files import StoredTensor, read_file, read_json
 from packweight.checkpoints.folder.padding import crop, true_shape
@@ -17,16 +18,19 @@ from packweight.errors import PackweightError
 if TYPE_CHECKING:
     from torch import Tensor
 
-_KNOWN_METHODS = (None, "bitsandbytes", "bitsandbytes_4bit", "chatglm", "exl2", "higgs")
+_KNOWN_METHODS = (None, "bitsandbytes", "bitsandbytes_4bit", "chatglm", "exl2", "higgs", own.METHOD)
 # The last part of a tensor's name that gives away a method that no config declares.
 _FOREIGN_FIELDS = {"qweight": "GPTQ or AWQ", "SCB": "8-bit bitsandbytes", "trellis": "EXL3"}
 
 
 class FolderCheckpoint(Checkpoint):
-    """`path` is a folder, or one safetensors or `.bin` file, which takes the config.json beside it if there is one."""
+    """`path` is a folder, or one safetensors or `.bin` file, which takes the config.json beside it if there is one.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    `files` are the folder's weights, where another loader has chosen them.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], files: list[Path] | None = None) -> None:
+        self.path, self._files = Path(path), files
         self.folder = self.path if self.path.is_dir() else self.path.parent
         self.metadata = read_json(self.folder / "config.json")
         self._check_method()
@@ -56,13 +60,21 @@ class FolderCheckpoint(Checkpoint):
         scheme, layer = self._layers[name]
         with self._naming_in_errors(layer):
             weight = crop(scheme.read(layer), shape)
-        for field in layer.fields.values():  # the weight is a rearranged copy
-            field.release()
+        self.release(name)  # most weights are rearranged copies
         return weight
 
     def release(self, name: str) -> None:
         if name in self._plain:
             self._plain[name].release()
+        for field in self._layers[name][1].fields.values() if name in self._layers else ():
+            field.release()
+
+    def is_packed(self, name: str) -> bool:
+        return name in self._layers
+
+    def is_out_by_in(self, name: str) -> bool:
+        """Whether the entry is [out, in] even if its module holds it transposed."""
+        return name in self._layers and bool(self._layers[name][0].formats)
 
     def refuse_adapter(self) -> None:
         """transformers applies an adapter that lies beside the weights, so the folder is not the weights' model."""
@@ -82,7 +94,10 @@ class FolderCheckpoint(Checkpoint):
         return scheme.padding(layer)
 
     def _weight_files(self) -> list[Path]:
-        return weight_files(self.path, self.metadata.get("transformers_weights")) if self.path.is_dir() else [self.path]
+        if self._files or not self.path.is_dir():
+            return self._files or [self.path]
+        named = self.metadata.get("transformers_weights")
+        return weight_files(self.path, None if named == own.NOTICE else named)
 
     def _read_headers(self) -> dict[str, StoredTensor]:
         try:
@@ -122,6 +137,11 @@ class FolderCheckpoint(Checkpoint):
             raise self._unsupported("8-bit bitsandbytes")
         if settings.get("quant_method") not in _KNOWN_METHODS:
             raise self._unsupported(str(settings["quant_method"]))
+        if settings.get("quant_method") == own.METHOD:
+            try:
+                own.check_version(settings.get("version", own.VERSION))
+            except PackweightError as error:
+                raise PackweightError(f"{self.path}: {error}") from error
 
     def _unsupported(self, method: str) -> PackweightError:
         return PackweightError(

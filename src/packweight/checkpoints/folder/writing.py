@@ -3,10 +3,12 @@
 import json
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from packweight.checkpoints.folder import own
 from packweight.checkpoints.folder.base import Scheme
 from packweight.checkpoints.folder.companions import holds_model_config
 from packweight.checkpoints.folder.files import read_json
@@ -23,20 +25,29 @@ from packweight.tensor.parts import arrange
 
 SHARD_BYTES = 4 << 30
 _QUANTIZATION_KEYS = ("quantization_config", "quantization_bit", "quantization_embeddings")
+_FOREIGN_METHODS = ("chatglm", "exl2", own.METHOD)  # transformers opens these only through our quantizer
+
+
+@dataclass(frozen=True)
+class Storage:
+    # A layer that its ecosystem cannot hold is stored in a form of our own, and not dense with a warning.
+    extended: bool = False
+    own_layout: bool = False  # for all packed weights
+    reopens: bool = False  # transformers has to open the folder, if only through our quantizer
+    shard_bytes: int = 0  # 0 for SHARD_BYTES
 
 
 class FolderWriter:
     """Fills the draft of `output`: `add` each tensor, and then `finish`. `names` tells about how many will come.
 
     `config` becomes config.json, with its quantization keys set to match the tensors. Without one, the folder keeps
-    the config that it has. A layer that its ecosystem cannot hold is stored dense with a warning or, if `extended`, in
-    a form of our own.
+    the config that it has.
     """
 
     def __init__(
-        self, output: FolderOutput, names: Iterable[str], config: Mapping[str, Any] | None, extended: bool = False
+        self, output: FolderOutput, names: Iterable[str], config: Mapping[str, Any] | None, storage: Storage
     ) -> None:
-        self.path, self.folder, self.extended = output.path, output.draft, extended
+        self.path, self.folder, self._storage = output.path, output.draft, storage
         self._header_room = header_room(names)
         if config is None:
             config = read_json(output.target / "config.json")
@@ -45,9 +56,9 @@ class FolderWriter:
         self.biased: set[str] = set()  # the layers with a bias, which the caller knows ahead of the tensors
         # A caller with a model may list, by the names that its runtime gives them, the layers that stay dense.
         self.dense_layers: list[str] | None = None
-        self.bars_runtime = False  # the runtime would pass over some tensors, so it must refuse the folder
+        self.is_ours_alone = storage.own_layout  # the ecosystem's runtime cannot read some tensors
         self._obstacles: dict[str, str] = {}
-        self._scheme: Scheme | None = None
+        self._scheme: Scheme | None = own.OwnScheme(self.config) if storage.own_layout else None
         self._shards: list[ShardWriter] = []
         self._biases: dict[str, Tensor] = {}
         self.packed: set[str] = set()
@@ -59,6 +70,13 @@ class FolderWriter:
         with saving_tensor(self.path, name, tensor):
             require_values(tensor)
             self._add(name, tensor, obstacle)
+
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        """All of them, where they are at hand together."""
+        self.biased = {name.removesuffix(".bias") for name in map(str, tensors) if name.endswith(".bias")}
+        for name, tensor in tensors.items():
+            self.add(name, tensor)
+        self.finish()
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         (self.folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
@@ -76,18 +94,19 @@ class FolderWriter:
 
     def _add_packed(self, name: str, tensor: PackedTensor, obstacle: str | None) -> None:
         scheme, layer = self._scheme_for(tensor), name.removesuffix(".weight")
-        shape = (tensor.mT if tensor.transposed else tensor).shape
-        weight = PackedTensor([arrange(part, tiled=False) for part in tensor.parts], shape, tensor.dtype)
+        weight = tensor.mT if tensor.transposed and not scheme.holds_any_tensor else tensor
+        weight = weight.with_parts([arrange(part, tiled=False) for part in weight.parts])
         obstacle = obstacle or scheme.obstacle(name, weight, layer in self.biased)
-        if obstacle and not self.extended:
+        if obstacle and not self._storage.extended:
             self._obstacles[layer] = obstacle
             self._add(name, tensor.dequantize(), None)
         else:
             self.packed.add(layer)
+            self.is_ours_alone |= bool(obstacle)
             self._store((scheme.write_extended if obstacle else scheme.write)(name, weight))
 
     def _scheme_for(self, weight: PackedTensor) -> Scheme:
-        for part in weight.parts:
+        for part in () if self._storage.own_layout else weight.parts:
             format = part.layout.format
             if format not in SCHEME_OF_FORMAT:
                 raise PackweightError(f"{format} is a GGUF type; save a model with only such types to a .gguf file")
@@ -108,7 +127,8 @@ class FolderWriter:
                 raise PackweightError(f"the name {key!r} is taken; rename the tensor")
             self._keys.add(key)
         size, room = sum(tensor.nbytes for tensor in tensors.values()), header_bytes(tensors)
-        if not self._shards or self._shards[-1].size + size > SHARD_BYTES or self._shards[-1].room < room:
+        largest = self._storage.shard_bytes or SHARD_BYTES
+        if not self._shards or self._shards[-1].size + size > largest or self._shards[-1].room < room:
             self._shards.append(ShardWriter(self.folder / f"{len(self._shards)}.part", max(self._header_room, room)))
         self._shards[-1].append(tensors)
 
@@ -120,7 +140,8 @@ class FolderWriter:
             self._store({name: scheme.write_bias(bias) if scheme and of_packed_layer else bias})
         if not self._shards:
             raise PackweightError(f"there are no tensors to save in {self.path}")
-        stem = "diffusion_pytorch_model" if "_class_name" in self.config else (scheme or Scheme).file_stem
+        stem = (scheme if scheme and not self._storage.reopens else Scheme).file_stem
+        stem = "diffusion_pytorch_model" if "_class_name" in self.config else stem
         count = len(self._shards)
         files: dict[str, str] = {}
         for number, shard in enumerate(self._shards, 1):
@@ -133,9 +154,16 @@ class FolderWriter:
             self.write_json(f"{stem}.safetensors{INDEX_SUFFIX}", index)
         dense_layers = self._dense if self.dense_layers is None else self.dense_layers
         entries = scheme.config_entries(dense_layers) if scheme and self.packed else {}
-        if self.bars_runtime:  # transformers refuses a config with no method, and only warns of an unknown one
-            entries["quantization_config"] = {"note": "Only packweight reads this folder"}
+        if self.is_ours_alone and self.packed:
+            # With these keys, transformers would pick bitsandbytes whatever the method.
+            settings = {k: v for k, v in entries.get("quantization_config", {}).items() if not k.startswith("load_in_")}
+            entries["quantization_config"] = settings | {"quant_method": own.METHOD, "version": own.VERSION}
         self.config.pop("transformers_weights", None)  # it names the source's file
+        if (
+            "model_type" in self.config
+            and entries.get("quantization_config", {}).get("quant_method") in _FOREIGN_METHODS
+        ):
+            entries["transformers_weights"] = own.NOTICE
         self.write_json("config.json", self.config | entries)
         if scheme and self._obstacles:
             self._warn_of_obstacles(scheme)

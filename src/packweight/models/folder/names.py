@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import PretrainedConfig
@@ -44,10 +45,10 @@ class Pieces:
 class Skeleton:
     """A model without weights, which knows its parameters and how transformers renames them in files."""
 
-    def __init__(self, config: PretrainedConfig) -> None:
+    def __init__(self, config: PretrainedConfig, model: Any = None) -> None:
         self.config = config
         try:
-            self.model = model = build_skeleton(copy.deepcopy(config))
+            self.model = model = build_skeleton(copy.deepcopy(config)) if model is None else model
         except MisfitError as error:
             raise PackweightError(f"the config of {config.name_or_path or 'the model'}: {error}; repair it") from error
         self.shapes: dict[str, tuple[int, ...]] = {name: tuple(t.shape) for name, t in model.state_dict().items()}

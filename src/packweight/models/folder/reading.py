@@ -12,7 +12,6 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.folder.padding import crop
-from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
 from packweight.errors import PackweightError
 from packweight.formats.layout import ceil_div
 from packweight.models.chatglm import weights as chatglm
@@ -68,6 +67,21 @@ def _read_language_model(checkpoint: FolderCheckpoint, settings: dict[str, Any])
     reader = _Reader(checkpoint, whole)
     reader.narrow_to(part, names)
     return config, reader.parameters(reader.drop_copies(config))
+
+
+def parameter_readers(
+    checkpoint: FolderCheckpoint, model: Any
+) -> tuple[dict[str, tuple[Callable[[], Tensor], int]], list[str]]:
+    """For another loader's empty model: how to read each parameter but tied copies, with its stored bytes, and the
+    names of the tensors that have no place."""
+    reader = _Reader(checkpoint, Skeleton(model.config, model))
+    sources, ties = reader.sources, reader.wanted.tied
+    readers = {
+        name: (source.read, sum(checkpoint.tensors[stored].nbytes for stored in source.stored))
+        for name, source in sources.items()
+        if name not in ties or source is not sources.get(ties[name])
+    }
+    return readers, list(reader.unused.values())
 
 
 class _Source(NamedTuple):
@@ -202,8 +216,9 @@ class _Reader:
 
     def _read_whole(self, name: str) -> Tensor:
         tensor = self.checkpoint.read(self.stored[name])
-        is_out_by_in = isinstance(tensor, PackedTensor) and tensor.format in SCHEME_OF_FORMAT
-        return tensor.mT if is_out_by_in and self.skeleton.is_conv1d(name) else tensor
+        return (
+            tensor.mT if self.checkpoint.is_out_by_in(self.stored[name]) and self.skeleton.is_conv1d(name) else tensor
+        )
 
     def _read_pieces(self, name: str, split: Pieces) -> Tensor:
         conv1d, is_stack = self.skeleton.is_conv1d(name), self.skeleton.is_stack(name)

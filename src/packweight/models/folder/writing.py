@@ -15,8 +15,9 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from packweight.checkpoints.folder.base import Scheme
 from packweight.checkpoints.folder.chatglm import ChatGlm
 from packweight.checkpoints.folder.output import FolderOutput
+from packweight.checkpoints.folder.own import OwnScheme
 from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, SCHEMES
-from packweight.checkpoints.folder.writing import FolderWriter, plain_floats
+from packweight.checkpoints.folder.writing import FolderWriter, Storage, plain_floats
 from packweight.errors import PackweightError
 from packweight.models.chatglm import weights as chatglm
 from packweight.models.chatglm.config import from_glm
@@ -39,12 +40,13 @@ class ModelWriter:
         config: PretrainedConfig,
         format: str | None,
         generation_config: GenerationConfig | None = None,
-        extended: bool = False,
+        storage: Storage = Storage(),  # noqa: B008 (it is frozen)
     ) -> None:
         config = copy.deepcopy(config)
         config.architectures = [model_class(config).__name__]
         self._skeleton, self._generation_config = Skeleton(config), generation_config
         self._scheme = SCHEMES[SCHEME_OF_FORMAT[format]] if format in SCHEME_OF_FORMAT else Scheme
+        self._scheme, self._reopens = OwnScheme if storage.own_layout else self._scheme, storage.reopens
         self._stored = self._skeleton.rules.write(self._skeleton.shapes)
         self._chatglm = from_glm(config.to_dict()) if self._scheme is ChatGlm else None
         self._attention: dict[str, dict[int, Tensor]] = {}
@@ -52,7 +54,7 @@ class ModelWriter:
         splits = (split for name in names for split in self._skeleton.ways_to_split(name)[:1])
         pieces = [*names, *(piece for split in splits for piece in split.names)]
         settings = self._chatglm or json.loads(config.to_json_string())
-        self._writer = writer = FolderWriter(output, pieces, settings, extended)
+        self._writer = writer = FolderWriter(output, pieces, settings, storage)
         writer.biased = {layer(name) for name in names if name.endswith(".bias")}
         self._unreplaced = unreplaced_layers(self._skeleton.model) if self._scheme.runs_in_transformers else set()
         # Each layer's weight as the runtime's model names it, with the one that is stored for it.
@@ -74,7 +76,7 @@ class ModelWriter:
         if self._scheme.runs_in_transformers and isinstance(tensor, PackedTensor) and self._skeleton.is_stack(name):
             self._packed_stacks.append(name)
             # Under names that it knows, transformers fails by itself. Under others, it would run on random experts.
-            self._writer.bars_runtime |= piece != name and self._known_split(name) is None
+            self._writer.is_ours_alone |= self._reopens or (piece != name and self._known_split(name) is None)
 
     def _runtime_dtype(self, name: str, tensor: Tensor) -> torch.dtype:
         """The tensor's own, unless transformers would widen it, or it was computed for want of a stored one."""
@@ -92,6 +94,8 @@ class ModelWriter:
 
     def _obstacle(self, name: str, weight: PackedTensor) -> str | None:
         skeleton, conv1d = self._skeleton, self._skeleton.is_conv1d(name)
+        if self._scheme.holds_any_tensor:
+            return None
         if weight.transposed != conv1d and not skeleton.is_stack(name):
             raise PackweightError(
                 f"cannot save tensor {name!r} in {self._writer.path}: it is packed along its outputs, not its inputs; "
@@ -123,6 +127,8 @@ class ModelWriter:
         """How the parameter is stored as single matrices, if it is."""
         skeleton, scheme = self._skeleton, self._scheme
         ways = skeleton.ways_to_split(name)
+        if scheme.holds_any_tensor and isinstance(tensor, PackedTensor):
+            return None
         if not skeleton.is_stack(name):
             return ways[0] if ways and name.split(".")[-2] in scheme.split_layers else None
         known = self._known_split(name)
@@ -175,7 +181,7 @@ class ModelWriter:
         for stored in self._attention:
             raise PackweightError(f"cannot save tensor {stored!r}: one of q_proj, k_proj and v_proj was not given")
         self._writer.dense_layers = self._dense_layers()
-        if self._packed_stacks:
+        if self._packed_stacks and not self._writer.is_ours_alone:
             warnings.warn(
                 f"transformers has no 4-bit form of experts such as {self._packed_stacks[0]}, so it cannot run "
                 f'{self._writer.path}. packweight can; for transformers, quantize with skip="experts"',

@@ -23,7 +23,8 @@ _TORCH_CLASSES = (nn.Linear, nn.Conv1d, nn.ModuleList, nn.SiLU, nn.Dropout)
 
 
 def is_lora(module: nn.Module) -> bool:
-    return (type(module).__module__, type(module).__name__) in _LORA_CLASSES
+    kind = vars(type(module)).get("stock_class", type(module))  # around a packed weight, it is a subclass of ours
+    return (kind.__module__, kind.__name__) in _LORA_CLASSES
 
 
 def base_of(module: Any) -> Any:

@@ -121,8 +121,13 @@ def _unfuse(name: str, tensor: Tensor, entry: Architecture, config: Any) -> Iter
         later = [rows // 2]
     if rows <= sum(later):
         raise PackweightError("it has too few rows")
-    names = [name.replace(kind, part) for part in _FUSED[kind]]
-    return zip(names, tensor.split([rows - sum(later), *later], dim), strict=True)
+    return zip(fused_names(name), tensor.split([rows - sum(later), *later], dim), strict=True)
+
+
+def fused_names(name: str) -> list[str]:
+    """The tensors whose rows some converters join under this name. None for most names."""
+    kind = name.split(".")[-2] if name.count(".") == 3 else ""
+    return [name.replace(kind, part) for part in _FUSED.get(kind, ())]
 
 
 def column_order(config: Any, name: str, columns: int) -> Tensor | None:

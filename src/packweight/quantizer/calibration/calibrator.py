@@ -29,7 +29,7 @@ from packweight.quantizer.calibration.samples import given_windows, sampled_wind
 from packweight.quantizer.calibration.store import Store
 from packweight.quantizer.layers import inner_model
 from packweight.quantizer.progress import Report, silent
-from packweight.quantizer.sources import ModelSource, source_files
+from packweight.quantizer.sources import ModelSource
 from packweight.tensor import PackedTensor
 
 
@@ -127,7 +127,8 @@ def calibrating_checkpoint(
     try:
         with exclusively(store.folder.with_suffix(".lock"), f"calibrating this model in {folder}", wait=False):
             try:
-                yield Calibrator(request, source.model, lambda: load_draft(source, store, report), None, store, report)
+                load = functools.partial(load_draft, source, store, report)
+                yield Calibrator(request, source.model, load, source.tokenizer, store, report)
             except PackweightError:
                 if "moments" not in store and "progress" not in store:
                     shutil.rmtree(store.folder, ignore_errors=True)
@@ -144,7 +145,7 @@ def calibrating_checkpoint(
 
 def _fingerprint(source: ModelSource, request: Request) -> str:
     """Work is taken up again only for the same files, text and settings."""
-    files = (file.resolve() for file in source_files(source.checkpoint))
+    files = (file.resolve() for file in source.files)
     stamps = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     ids = None if request.ids is None else request.ids.tolist()
     identity = __version__, stamps, request.text or ids, request.tokens, request.seed

@@ -1,4 +1,8 @@
-"""Notices when peft wraps a packed layer, so that stock `get_peft_model` works and peft is never imported in vain."""
+"""peft: a wrapper around a packed weight becomes an instance of a subclass of ours. Its classes stay as they are.
+
+peft takes custom layers only from the user's config, and stock `get_peft_model` has to work. So torch's hook for new
+submodules tells us of each wrapper, from when the first model is packed. peft is never imported in vain.
+"""
 
 import functools
 
@@ -6,24 +10,18 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from packweight.errors import PackweightError
-from packweight.tensor import PackedTensor
+from packweight.models.parameters import is_packed_share
 
 
 def support_adapters(model: nn.Module) -> None:
-    """Call this whenever a model has gained or lost packed weights."""
-    packed = _holds_packed_weights(model)
-    if packed:
+    if _holds_packed_weights(model):
         _watch_for_wrappers()
     for module in model.modules():
         _extend_if_peft(module, "", module)
-        # prepare_model_for_kbit_training turns on checkpointing only for models that carry one of a few flags.
-        # Of those, this is the one that nothing else in peft, transformers or accelerate acts on.
-        if getattr(type(module), "supports_gradient_checkpointing", False):
-            vars(module)["hqq_quantized"] = packed
 
 
 def _holds_packed_weights(module: nn.Module) -> bool:
-    return any(isinstance(weight, PackedTensor) for weight in module.parameters())
+    return any(map(is_packed_share, module.parameters()))
 
 
 @functools.cache
@@ -40,6 +38,6 @@ def _extend_if_peft(parent: nn.Module, name: str, child: nn.Module | None) -> No
             "the model first"
         )
     if _holds_packed_weights(child):
-        from packweight.models.peft_layers import extend
+        from packweight.integrations.peft.layers import packed_class
 
-        extend(type(parent))  # type: ignore[arg-type]
+        parent.__class__ = packed_class(type(parent))  # type: ignore[arg-type]

@@ -1,9 +1,12 @@
 import copy
+import pickle
 import warnings
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from peft.tuners.lora import Linear
+from peft.utils import save_and_load
 from safetensors.torch import load_file
 from support import DATA, relative_error
 from tiny_models import IDS, dense_twin, logits, packed_formats, tiny_model
@@ -13,7 +16,7 @@ from transformers import Trainer, TrainingArguments
 
 import packweight as pw
 from packweight.formats.synthetic import random_matrix
-from packweight.models.adapters import support_adapters
+from packweight.integrations.peft import support_adapters
 from packweight.tensor.low_rank import LowRankSum
 
 pytestmark = [
@@ -183,28 +186,48 @@ def test_trainer_lowers_the_loss_and_resumes(tmp_path):
 
 @pytest.mark.parametrize("safe_merge", [False, True])
 @pytest.mark.parametrize("model_type", TARGETS)
-def test_merging_requantizes(model_type, safe_merge):
+def test_merging_a_large_update_keeps_eight_bits(model_type, safe_merge):
     base = packed_model(model_type)
     formats, before = packed_formats(base), logits(base)
     model = get_peft_model(base, lora(model_type)).eval()
-    adapted = logits(model)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "much of an update")
-        merged = model.merge_and_unload(safe_merge=safe_merge)
+    adapted, merged = logits(model), model.merge_and_unload(safe_merge=safe_merge)
     assert packed_formats(merged) == formats
     assert relative_error(logits(merged), adapted) < 0.1 * relative_error(before, adapted)
 
 
+@pytest.mark.parametrize("alpha", [0.001, 0.1])
 @pytest.mark.parametrize("format", FAMILIES)
-def test_a_small_update_warns_and_unmerging_restores_the_bytes(format):
-    base = packed_model("qwen3_moe", format)
-    before, sizes = logits(base), sum(weight.nbytes for weight in base.parameters())
-    model = get_peft_model(base, lora("qwen3_moe", lora_alpha=0.01))
-    with pytest.warns(UserWarning, match=f"much of an update to a {format} weight was lost"):
-        model.merge_adapter()
-    assert sum(weight.nbytes for name, weight in model.named_parameters() if "lora_" not in name) == sizes
+def test_merging_keeps_a_small_update_and_can_be_saved_or_undone(format, alpha, tmp_path):
+    base = packed_model("qwen3_moe", format, norm_topk_prob=True)
+    before, formats = logits(base), packed_formats(base)
+    model = get_peft_model(base, lora("qwen3_moe", lora_alpha=alpha)).eval()
+    adapted = logits(model)
+    model.merge_adapter()
+    assert relative_error(logits(model), adapted) < 0.15 * relative_error(before, adapted)
+    assert packed_formats(copy.deepcopy(model).merge_and_unload()).keys() == formats.keys()
+    copy.deepcopy(model).merge_and_unload().save_pretrained(tmp_path / "folder")
+    paths = [tmp_path / "folder", tmp_path / ("merged.gguf" if format == "q4_0" else "merged")]
+    pw.save(copy.deepcopy(model).merge_and_unload(), paths[1])
+    for path in paths:  # EXL2's layout has all dense tensors in float16
+        assert relative_error(logits(pw.from_pretrained(path)), logits(model)) < (1e-3 if format == "exl2" else 1e-5)
     model.unmerge_adapter()
     assert torch.equal(logits(model.unload()), before)
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+@pytest.mark.parametrize("changes", [{"use_dora": True}, {"trainable_token_indices": IDS[0, :2].tolist()}])
+def test_merging_keeps_other_kinds_of_update(changes, safe_merge):
+    base = packed_model("llama", "q4_0")
+    before = logits(base)
+    if "use_dora" in changes:
+        warnings.filterwarnings("ignore", ".*dense copy")  # its norms need one
+    model = get_peft_model(base, lora("llama", target_modules=["v_proj"], lora_alpha=0.01, **changes)).eval()
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data *= 1.05
+    adapted = logits(model)
+    assert relative_error(logits(model.merge_and_unload(safe_merge=safe_merge)), adapted) < 0.15 * relative_error(
+        before, adapted
+    )
 
 
 def test_tied_layers_unmerge_exactly():
@@ -224,33 +247,29 @@ def single_layer(weight, **changes):
     return get_peft_model(model, LoraConfig(r=2, target_modules=["0"], init_lora_weights=False, **changes))
 
 
-def test_a_format_that_is_only_read_refuses_to_merge_and_nothing_changes():
-    model, x = single_layer(pw.PackedTensor([random_matrix("iq1_m", (16, 256))]), lora_bias=True), torch.randn(3, 256)
-    before = model(x)
-    with pytest.raises(pw.PackweightError, match=r"cannot merge an adapter into a iq1_m weight.*dequantize_model"):
+def test_a_format_that_is_only_read_merges_too():
+    model, x = single_layer(pw.PackedTensor([random_matrix("iq1_m", (16, 256))])), torch.randn(3, 256)
+    adapted = model(x)
+    assert relative_error(model.merge_and_unload()(x), adapted) < 0.01
+
+
+def test_a_broken_adapter_does_not_merge_and_nothing_changes():
+    model, x = single_layer(pw.quantize(torch.randn(16, 256), "nf4"), lora_bias=True), torch.randn(3, 256)
+    with model.disable_adapter():
+        before = model(x)
+    model.base_model.model[0].lora_A["default"].weight.data[0, 0] = torch.nan
+    with pytest.raises(pw.PackweightError, match="NaN"):
         model.merge_adapter()
-    assert torch.equal(model(x), before)
+    assert torch.equal(model.unload()(x), before)
 
 
-@pytest.mark.parametrize(
-    ("format", "options"),
-    [
-        ("nf4", {"blocksize": 128, "nested": False}),
-        ("fp4", {"blocksize": 32, "nested": True}),
-        ("higgs3", {"p": 1, "group_size": 64, "hadamard_size": 128}),
-        ("exl2", {"bits": 3.3}),
-        ("int8", {}),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:much of an update")
-def test_merging_keeps_the_options(format, options):
-    weight = pw.quantize(torch.randn(32, 512) / 50, format, **options)
-    layout, model = weight.parts[0].layout, single_layer(weight)
-    expected = weight.dequantize() + model.base_model.model[0].get_delta_weight("default")
-    merged = model.merge_and_unload()[0].weight
-    assert merged.parts[0].layout == layout
-    afresh = pw.quantize(expected, format, **options)
-    assert relative_error(merged.dequantize(), expected) < 1.05 * relative_error(afresh.dequantize(), expected)
+def test_pefts_own_classes_are_left_alone_and_ours_pickle():
+    stock = [vars(each).copy() for each in (Linear, PeftModel, save_and_load)]
+    model, dense = (get_peft_model(each, lora("llama")) for each in (packed_model("llama"), tiny_model("llama")))
+    assert [vars(each) for each in (Linear, PeftModel, save_and_load)] == stock
+    assert type(dense.model.lm_head) is Linear is not type(model.model.lm_head)
+    twin = pickle.loads(pickle.dumps(model))
+    assert type(twin.model.lm_head) is type(model.model.lm_head) and torch.equal(logits(twin), logits(model))
 
 
 class OwnExperts(nn.Module):

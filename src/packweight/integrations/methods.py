@@ -1,0 +1,62 @@
+"""The methods that transformers' and diffusers' models have in common, for packed weights."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from packweight.errors import PackweightError
+from packweight.models.equip import memory_footprint
+from packweight.models.parameters import is_packed_share
+from packweight.models.stand_ins import StandIn
+
+_DECIMAL_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
+_UNITS = _DECIMAL_UNITS | {"KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
+_HUB_OPTIONS = ("commit_message", "create_pr", "private", "token")
+
+
+class PackedFootprint(StandIn):
+    name = "get_memory_footprint"
+
+    def __call__(self, return_buffers: bool = True) -> int:
+        return memory_footprint(self.module, return_buffers)
+
+
+class SavePretrained(StandIn):
+    """The libraries let a quantizer change the tensors, but not the config and the files that a layout needs too."""
+
+    name = "save_pretrained"
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        from packweight.integrations.adoption import adopt
+        from packweight.models.save_pretrained import save_pretrained
+
+        model, stock = self.module, self.__wrapped__
+        given = inspect.signature(stock).bind(*arguments, **options).arguments
+        given |= given.pop("kwargs", {})
+        state = given.get("state_dict")
+        only_adapters = not hasattr(model, "save_config") and getattr(model, "_hf_peft_config_loaded", False)
+        if only_adapters or not any(map(is_packed_share, (state or model.state_dict()).values())):
+            adopt(model)  # or it may call itself quantized
+            return stock(*arguments, **options)
+        if unsupported := next((name for name in ("variant", "distributed_checkpoint") if given.get(name)), None):
+            raise PackweightError(f"packed weights are not saved with {unsupported}=; give them a folder of their own")
+        is_other_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if not given.get("is_main_process", True) or (is_other_rank and torch.distributed.get_rank()):
+            return None
+        folder = given["save_directory"]
+        save_pretrained(model, folder, state, _byte_count(given.get("max_shard_size") or 0))
+        if given.get("push_to_hub"):
+            hub = {name: given[name] for name in _HUB_OPTIONS if name in given}
+            model.push_to_hub(given.get("repo_id") or Path(folder).resolve().name, **hub)
+        return None
+
+
+def _byte_count(size: int | str) -> int:
+    text = str(size).upper().strip()
+    number = text.rstrip("KMGTIB")
+    try:
+        return int(float(number) * _UNITS[text[len(number) :]]) if number != text else int(number)
+    except (KeyError, ValueError) as error:
+        raise PackweightError(f'max_shard_size is a number of bytes, or such as "5GB", not {size!r:.80}') from error

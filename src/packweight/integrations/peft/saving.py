@@ -1,0 +1,25 @@
+"""What is saved with an adapter of a packed model."""
+
+from typing import Any
+
+from torch import Tensor
+
+from packweight.models.origin import origin_of, vocabulary_size
+from packweight.models.parameters import is_packed_share
+
+
+def saving_options(model: Any, state: dict[str, Tensor] | None, save_embedding_layers: bool | str) -> dict[str, Any]:
+    """For peft's `get_peft_model_state_dict`.
+
+    With an adapter on the embedding or the head, peft saves their base weights too, but packed ones never change. To
+    see whether they were resized, it would look for a GGUF file's name on the Hub.
+    """
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if save_embedding_layers == "auto" and hasattr(base, "get_input_embeddings") and hasattr(base, "config"):
+        if origin_of(base).vocabulary_size not in (None, vocabulary_size(base.config)):
+            save_embedding_layers = True
+        elif (path := origin_of(base).path) and (path.suffix == ".gguf" or path.is_file()):
+            save_embedding_layers = False
+    state = model.state_dict() if state is None else state
+    dense = {name: tensor for name, tensor in state.items() if not is_packed_share(tensor)}
+    return {"state_dict": dense, "save_embedding_layers": save_embedding_layers}
