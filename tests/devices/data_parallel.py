@@ -14,6 +14,7 @@ from tiny_models import IDS, logits, tiny_model
 from torch import nn
 
 import packweight as pw
+from packweight.integrations import distributed
 
 
 def with_lora(model_type, format):
@@ -70,6 +71,7 @@ def fsdp2_trains_lora(model_type, format):
 def fsdp2_shards_any_weight():
     from torch.distributed.fsdp import fully_shard
 
+    distributed.install()  # no function of packweight has seen these layers
     # Joined formats, blocks that cross rows, and fewer rows than ranks.
     for kind, shape, viewed_as in (("q4_k+exl2", (38, 256), None), ("nf4", (5, 64), (7, 45)), ("q8_0", (1, 64), None)):
         weight, dense = random_weight(kind, shape, viewed_as=viewed_as)
@@ -79,6 +81,21 @@ def fsdp2_shards_any_weight():
         layer.load_state_dict(copy.deepcopy(layer.state_dict()))
         assert relative_error(layer(x), x @ dense.T) < 1e-5
         assert_holds(layer.weight.full_tensor(), dense)
+
+
+@check()
+def fsdp2_after_tensor_parallelism():
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    distributed.install()
+    ranks = dist.device_mesh.init_device_mesh("cpu", (2, 1), mesh_dim_names=("dp", "tp"))
+    weight, dense = random_weight("q4_k")
+    layer, x = nn.Linear(256, 40, bias=False), torch.randn(3, 256)
+    layer.weight = nn.Parameter(weight)
+    fully_shard(parallelize_module(layer, ranks["tp"], ColwiseParallel()), mesh=ranks["dp"])
+    assert local_bytes(layer.weight) <= weight.nbytes / 2 + 128
+    assert relative_error(layer(x), x @ dense.T) < 1e-5
 
 
 @check()

@@ -51,6 +51,15 @@ def uneven_and_replicated_dtensors():
     assert_holds(distribute_tensor(own, mesh(), [Replicate()]).to_local(), dense)
     with pytest.raises(pw.PackweightError, match="input 128 falls inside a q4_k block of 256"):
         distribute_tensor(random_weight("q4_k")[0], mesh(), [Shard(1)])
+    with pytest.raises(pw.PackweightError, match="would get nothing"):
+        distribute_tensor(random_weight("q4_k", (1, 256))[0], mesh(), [Shard(0)])
+    with pytest.raises(pw.PackweightError, match="src_data_rank=None"):
+        distribute_tensor(random_weight("int4", (4, 71))[0], mesh(), [Shard(1)])
+    for kind, shape in (("exl2", (37, 256)), ("q4_k+nf4", (3, 10, 256))):
+        weight, dense = random_weight(kind, shape)
+        whole = distribute_tensor(weight, mesh(), [Shard(0)]).full_tensor()
+        assert_holds(whole, dense)
+        assert whole.format == weight.format
 
 
 @check()

@@ -108,3 +108,18 @@ def test_an_impossible_split_says_why_on_every_rank(kind, shape, viewed_as, dim,
     for rank in (0, 1):
         with pytest.raises(pw.PackweightError, match=reason):
             share_of(weight, dim, rank, 2)
+
+
+@pytest.mark.parametrize("chunk", [torch.chunk, torch.Tensor.chunk])
+def test_chunks_are_packed_or_refused(chunk):
+    weight, dense = random_weight("exl2", (5, 256))
+    for count, dim in ((2, 1), (3, -1), (4, 0), (9, 0), (1, 1)):
+        for got, expected in zip(chunk(weight, count, dim), chunk(dense, count, dim), strict=True):
+            assert_holds(got, expected)
+    with pytest.raises(pw.PackweightError, match=r"inside a q4_k block of 256.*dequantize"):
+        chunk(random_weight("q4_k")[0], 2, 1)
+
+
+def test_inputs_cannot_be_padded():
+    with pytest.raises(pw.PackweightError, match="cannot be padded along dimension 1"):
+        F.pad(random_weight("q8_0")[0], (0, 32))

@@ -208,7 +208,7 @@ def test_other_reads_use_a_dense_copy_and_warn_once(monkeypatch, inference):
     monkeypatch.setattr(packed, "_warned", set())
     weight, dense = random_weight("q4_k")
     with torch.inference_mode(inference):
-        for read in (lambda w: w * 2, lambda w: w[:, 3:9], lambda w: w.norm(dim=1), lambda w: dense.clone().copy_(w)):
+        for read in (lambda w: w * 2, lambda w: w[:, 3:9], lambda w: w.sum(dim=1), lambda w: dense.clone().copy_(w)):
             with pytest.warns(UserWarning, match="dense copy") as record:
                 results = read(weight), read(weight)
             assert len(record) == 1 and record[0].filename == __file__

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from tensor_support import KINDS, assert_holds, random_weight
@@ -23,6 +24,8 @@ MATRIX_OPERATIONS = [
     lambda w: torch.cat(w.chunk(3)[::-1]),
     lambda w: torch.cat(w.split([1, 30, 9])[::-1]),
     lambda w: torch.stack([w, w]),
+    lambda w: F.pad(w, (0, 0, 0, 3)),
+    lambda w: F.pad(w.t(), (0, 2)),
     lambda w: w.view(2, 20, -1),
     lambda w: w.view(2, 2, 10, -1).transpose(1, 2).reshape(40, -1),
     lambda w: w.view(40, 4, 8, 8)[3:9],
@@ -44,6 +47,7 @@ STACK_OPERATIONS = [
     lambda w: torch.cat(w.chunk(2, dim=1)[::-1], dim=1),
     lambda w: torch.cat([w, w[:1]]),
     lambda w: torch.stack(w.unbind()[::-1]),
+    lambda w: F.pad(w, (0, 0, 0, 0, 0, 2)),
     lambda w: w.flatten(0, 1),
     lambda w: w.reshape(6, 20, 256),
     lambda w: w.transpose(0, 1).contiguous(),

@@ -152,7 +152,7 @@ def test_a_view_that_had_to_be_decoded_refuses_writes(mode):
         lambda: weight[:, :8].__iadd__(1),
         lambda: weight[:, :8].__setitem__(0, 1),
         lambda: weight[:, :8].t()[0].data.copy_(torch.ones(40)),
-        lambda: weight.chunk(64, dim=1)[1].zero_(),
+        lambda: weight.split(4, dim=1)[1].zero_(),
         lambda: torch.nn.init.normal_(weight.diagonal()),
         lambda: torch.neg(dense[:, 0], out=weight[:, 0]),
     ]

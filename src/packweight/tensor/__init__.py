@@ -1,12 +1,11 @@
 """PackedTensor and the operations that it supports.
 
-It serves every format, and is the only public Tensor subclass. Three private ones exist where another library demands
+It serves every format, and is the only public Tensor subclass. Private ones exist where another library demands
 a tensor that a PackedTensor cannot be:
 
 - `LowRankSum`: peft adds an adapter to a whole stack of experts at every step. The sum needs gradients, and would
   otherwise be a dense copy of the stack.
 - `ReadOnlyView`: torch promises that `weight[:, 0]` is a view. A plain dense copy would lose writes without a word.
-- `ByteShare`: FSDP2 wants shards with the shapes of rows, but only the bytes can be divided evenly.
 """
 
 from packweight.tensor import collectives, manners, rows, shares  # noqa: F401  (each enters its operations in the table)

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch import Tensor
 
 from packweight.errors import PackweightError
 from packweight.tensor.manners import alias
@@ -23,7 +22,7 @@ def _receive(weight: Tensor, sent: Any) -> None:
     weight.copy_(sent)
 
 
-def _broadcast(weight: Tensor, group: Any, root: int) -> None:
+def broadcast_weight(weight: Tensor, group: Any, root: int) -> None:
     box = [weight.cpu() if group.rank() == root else None]
     dist.broadcast_object_list(box, group=group, group_src=root, device=weight.device)
     if group.rank() != root:
@@ -39,7 +38,7 @@ def _finished(group: Any, weight: Tensor) -> Any:
 def broadcast(weights: Sequence[Tensor], boxed_group: Any, root: int, *options: Any) -> Any:
     group = dist.ProcessGroup.unbox(boxed_group)
     for weight in weights:
-        _broadcast(weight, group, root)
+        broadcast_weight(weight, group, root)
     return weights, _finished(group, weights[0])
 
 
@@ -47,7 +46,11 @@ def broadcast(weights: Sequence[Tensor], boxed_group: Any, root: int, *options: 
 def scatter(outputs: Sequence[Tensor], inputs: Any, boxed_group: Any, root: int, *options: Any) -> Any:
     group, box = dist.ProcessGroup.unbox(boxed_group), [None]
     shares = [share.cpu() for share in inputs[0]] if group.rank() == root else None
+    if shares and not all(isinstance(share, PackedTensor) for share in shares):
+        shares = [None] * len(shares)  # so that every rank refuses
     dist.scatter_object_list(box, shares, group=group, group_src=root)
+    if box[0] is None:
+        raise PackweightError("some rank would get nothing of a packed weight; split it among fewer ranks")
     _receive(outputs[0], box[0])
     return outputs, _finished(group, outputs[0])
 
@@ -58,15 +61,3 @@ def all_gather(weight: PackedTensor, ranks: int, group: Any) -> Tensor:
     group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
     dist.all_gather_object(shares, weight.cpu(), group=group)
     return torch.cat(shares).to(weight.device)
-
-
-def _synchronise_for_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """DDP starts by copying rank 0's parameters through one flat float buffer, which would requantize packed ones."""
-    if isinstance(parent, nn.parallel.DistributedDataParallel) and name == "module" and child is not None:
-        for key, weight in child.named_parameters():
-            if isinstance(weight, PackedTensor) and key not in parent.parameters_to_ignore:
-                parent.parameters_to_ignore.add(key)
-                _broadcast(weight, parent.process_group, 0)
-
-
-register_module_module_registration_hook(_synchronise_for_ddp)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from packweight.errors import PackweightError
 from packweight.formats.matrix import map_bytes
+from packweight.formats.planar import FLOAT_TYPES
 from packweight.tensor.packed import DTYPES, PackedTensor, decode
 from packweight.tensor.parts import arrange, flatten
 from packweight.tensor.table import function, operator
@@ -78,7 +79,7 @@ def _without_decoding(factory: Any) -> Callable[..., Tensor]:
 
 for _name in ("zeros_like", "ones_like", "full_like", "rand_like", "randn_like"):
     operator(getattr(aten, _name).default)(_without_decoding(getattr(aten, _name).default))
-for _name in ("new", "new_tensor", "new_empty", "new_empty_strided", "new_ones", "new_full"):
+for _name in ("new", "new_tensor", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"):
     function(getattr(Tensor, _name))(_without_decoding(getattr(Tensor, _name)))
 
 
@@ -112,7 +113,12 @@ def is_shared(weight: PackedTensor) -> bool:
 
 @function(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def stay_frozen(weight: PackedTensor, requires_grad: bool = True) -> PackedTensor:
-    """nn.Parameter and transformers ask for a gradient by default, so the request cannot be an error."""
+    """nn.Parameter and transformers ask for a gradient by default, so the request cannot be an error.
+
+    A parameter that holds plain floats is no quantized weight to its user, so it turns into a dense one that trains.
+    """
+    if requires_grad and weight._is_param and type(weight) is PackedTensor and weight.format in FLOAT_TYPES:
+        torch.utils.swap_tensors(weight, torch.nn.Parameter(weight.dequantize().contiguous()))
     return weight
 
 
@@ -123,7 +129,7 @@ def tolist(weight: PackedTensor) -> list[Any]:
 
 @function(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.storage)
 def refuse_to_share(weight: PackedTensor, *args: Any, **options: Any) -> None:
-    """`storage` is where safetensors, and so `save_pretrained`, ends up."""
+    """`storage` is where safetensors ends up."""
     raise PackweightError(
         f"a {weight.format} weight has no dense memory to share or to write out; call `dequantize()` first, "
         "or save the model with packweight.save"

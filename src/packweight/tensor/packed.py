@@ -1,8 +1,6 @@
 """A quantized weight as a tensor."""
 
 import math
-import sys
-import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -202,15 +200,10 @@ def _run_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         warnings.warn(
             f"{func.overloadpacket} has no packed form for these arguments, so it reads a dense copy of the weight; "
             "call `weight.dequantize()` where that is intended",
-            stacklevel=_levels_to_caller(),
+            stacklevel=5,  # past _dispatch, __torch_dispatch__ and __torch_function__
         )
     args, kwargs = tree_map_only(PackedTensor, decode, (args, kwargs))
     return func(*args, **kwargs)
-
-
-def _levels_to_caller() -> int:
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((level for level, name in enumerate(modules, 1) if not name.startswith(("torch.", __package__))), 1)
 
 
 def is_packed(value: Any) -> bool:

@@ -1,26 +1,20 @@
-"""The part of a weight that one rank holds under tensor parallelism, and how torch.distributed comes by it."""
+"""Cutting a weight into equal packed shares, as tensor parallelism does, and padding a short one."""
 
 import itertools
-import sys
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from packweight.errors import PackweightError
 from packweight.formats.columns import cut_obstacle
-from packweight.formats.layout import ceil_div
+from packweight.formats.layout import Layout, ceil_div
+from packweight.formats.matrix import PackedMatrix
 from packweight.tensor import rows
-from packweight.tensor.byte_share import blank_share, split_bytes
 from packweight.tensor.packed import PackedTensor
-from packweight.tensor.table import function
-
-_DTENSOR, _FSDP = "torch.distributed.tensor.", "torch.distributed.fsdp._fully_shard._fsdp_param"
-# More than lie between torch's call of a function and the handler here.
-_NEAR_FRAMES = 10
+from packweight.tensor.parts import joined_shape
+from packweight.tensor.table import function, operator
 
 
 def share_edges(size: int, ranks: int) -> list[tuple[int, int]]:
@@ -39,9 +33,13 @@ def share_of(weight: Tensor, dim: int, rank: int, ranks: int) -> Tensor:
             f"a {name} of shape {list(weight.shape)} cannot be split among {ranks} ranks along dimension {dim}: "
             f"{obstacle}. Split it along another dimension, or among fewer ranks"
         )
-    if not isinstance(weight, PackedTensor):
-        return weight.narrow(dim, start, stop - start)
-    if ranks > 1 and rows.counts_columns(weight, dim):
+    if isinstance(weight, PackedTensor):
+        return _cut(weight, dim, start, stop)
+    return weight.narrow(dim, start, stop - start)
+
+
+def _cut(weight: PackedTensor, dim: int, start: int, stop: int) -> Tensor:
+    if stop - start < weight.shape[dim] and rows.counts_columns(weight, dim):
         return rows.columns_of(weight, start, stop)
     return rows.slice_(weight, dim, start, stop)
 
@@ -58,43 +56,40 @@ def share_obstacle(weight: Tensor, dim: int, edges: list[tuple[int, int]]) -> st
     return None
 
 
-def _is_called_by(module: str) -> bool:
-    """DTensor and FSDP2 cut parameters with ordinary functions, which for other callers may give dense tensors."""
-    if torch.compiler.is_compiling():
-        return False
-    frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), _NEAR_FRAMES)
-    return any(frame.f_globals.get("__name__", "").startswith(module) for frame, _ in frames)
-
-
-@function(torch.chunk)
+@function(torch.chunk, Tensor.chunk)
 def chunk(input: PackedTensor, chunks: int, dim: int = 0) -> Any:
-    if _is_called_by(_FSDP):
-        if dim != 0:
-            raise PackweightError(f"FSDP2 shards a packed weight as Shard(0), not Shard({dim}); leave it to do so")
-        return split_bytes(input, ceil_div(len(input), chunks))
-    if _is_called_by(_DTENSOR):
-        return tuple(share_of(input, dim, rank, chunks) for rank in range(chunks))
-    return NotImplemented
-
-
-@function(Tensor.new_zeros)
-def new_zeros(weight: PackedTensor, *args: Any, **options: Any) -> Tensor:
-    if _is_called_by(_FSDP):  # for the memory of its shard
-        return blank_share(weight, args[0][0])
-    return torch.empty((), dtype=weight.dtype, device=weight.device).new_zeros(*args, **options)
-
-
-@function(F.pad)
-def pad(input: PackedTensor, pad: Sequence[int], *args: Any, **options: Any) -> Any:
-    """DTensor sends shares of one size, and then drops the padding. So the last row serves as well as zeros."""
-    if not _is_called_by(_DTENSOR):
+    """Packed pieces, or an error. DTensor shards with it, and dense pieces would be a dense copy that stays."""
+    if chunks < 1 or input.dim() < 2 or not input.numel() or torch.compiler.is_compiling():
         return NotImplemented
-    dim = input.dim() - len(pad) // 2
-    size = input.shape[dim]
-    padded = rows.index_select(input, dim, torch.arange(size + pad[-1], device="cpu").clamp_(max=size - 1))
+    edges = [(start, stop) for start, stop in share_edges(input.size(dim), chunks) if start < stop]
+    if obstacle := share_obstacle(input, dim, edges):
+        raise PackweightError(
+            f"a {input.format} weight of shape {list(input.shape)} cannot be cut into {chunks} packed chunks along "
+            f"dimension {dim}: {obstacle}. Use another dimension or fewer chunks, or call `dequantize()` first"
+        )
+    return tuple(_cut(input, dim, start, stop) for start, stop in edges)
+
+
+@operator(torch.ops.aten.constant_pad_nd.default)
+def pad(weight: PackedTensor, widths: Sequence[int], value: float = 0) -> Any:
+    """Zeros at the end of one dimension are one more part, or an error. DTensor evens out its shares so."""
+    dim = weight.dim() - len(widths) // 2
+    at_one_end = 0 <= dim < weight.dim() and widths[-1] > 0 and not any(widths[:-1])
+    if value or not at_one_end or weight.dim() < 2 or not weight.numel():
+        return NotImplemented
+    first = NotImplemented if rows.counts_columns(weight, dim) else rows.slice_(weight, dim, 0, 1)
+    padded = first if first is NotImplemented else rows.cat([weight, *[_zeros_like(first)] * widths[-1]], dim)
     if padded is NotImplemented:
         raise PackweightError(
-            f"DTensor cannot send a {input.format} weight whose dimension {dim} does not divide evenly among the "
-            "ranks; load it on every rank and pass src_data_rank=None"
+            f"a {weight.format} weight cannot be padded along dimension {dim}; call `dequantize()` first. If DTensor "
+            "is sharding it unevenly, load it on every rank and pass src_data_rank=None"
         )
     return padded
+
+
+def _zeros_like(weight: PackedTensor) -> PackedTensor:
+    """In float16, since zero bytes are not zeros in every format."""
+    *leading, columns = joined_shape(weight.parts)
+    layout = Layout("f16", "f16", columns)
+    zeros = torch.zeros(*leading, layout.row_bytes, dtype=torch.uint8, device=weight.device)
+    return weight.with_parts([PackedMatrix(layout, zeros)])
