@@ -1,5 +1,6 @@
 """Runs GGUF files in llama.cpp, each in a process of its own, since llama.cpp aborts on what it does not expect."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -19,9 +20,9 @@ class LlamaCpp:
     def __exit__(self, *error):
         self._server.communicate()
 
-    def outputs(self, path, ids):
+    def outputs(self, path, ids, lora=None):
         """The logits, or an encoder's states, at the context that the file declares. None if it does not run."""
-        print(json.dumps([str(path), ids]), file=self._server.stdin, flush=True)
+        print(json.dumps([str(path), ids, lora and str(lora)]), file=self._server.stdin, flush=True)
         return np.load(f"{path}.npy") if self._server.stdout.readline().strip() == "0" else None
 
     @staticmethod
@@ -29,7 +30,7 @@ class LlamaCpp:
         return Path(f"{path}.log").read_text(errors="replace")[-600:]
 
 
-def _run(llama, path, ids):
+def _run(llama, path, ids, lora):
     model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
     assert model
     encodes, settings = llama.llama_model_has_encoder(model), llama.llama_context_default_params()
@@ -38,6 +39,11 @@ def _run(llama, path, ids):
     settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
     context, batch = llama.llama_init_from_model(model, settings), llama.llama_batch_init(len(ids), 0, 1)
     assert context
+    if lora:
+        adapter = llama.llama_adapter_lora_init(model, lora.encode())
+        assert adapter
+        adapters = (llama.llama_adapter_lora_p_ctypes * 1)(adapter)
+        assert llama.llama_set_adapters_lora(context, adapters, 1, (ctypes.c_float * 1)(1.0)) == 0
     batch.n_tokens = len(ids)
     for place, token in enumerate(ids):
         batch.token[place], batch.pos[place], batch.logits[place] = token, place, True
@@ -55,12 +61,12 @@ def _serve():
 
     llama_cpp.llama_backend_init()
     for line in sys.stdin:
-        path, ids = json.loads(line)
+        path, ids, lora = json.loads(line)
         if not (child := os.fork()):
             log = os.open(f"{path}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
             os.dup2(log, 1)
             os.dup2(log, 2)
-            _run(llama_cpp, path, ids)
+            _run(llama_cpp, path, ids, lora)
             return
         print(os.waitpid(child, 0)[1], flush=True)
 

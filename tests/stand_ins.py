@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from tiny_diffusion import flux_transformer
 from tiny_models import tiny_model
 from tokenizers import ByteLevelBPETokenizer
+from trained_adapters import save_trained
 
 from packweight.quantizer.convert import quantize_checkpoint
 
@@ -30,6 +31,7 @@ def write_stand_ins(folder):
     for name, model in models.items():
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
+    save_trained(llama, folder / "adapter")
     gguf = quantize_checkpoint(folder / "model", folder / "model.gguf", "q4_k_m")
     (repository := folder / "bartowski/SmolLM2-135M-Instruct-GGUF").mkdir(parents=True)
     shutil.copy(gguf, repository / "SmolLM2-135M-Instruct-Q4_K_M.gguf")

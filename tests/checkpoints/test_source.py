@@ -14,6 +14,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import save_file
 
 import packweight as pw
+from packweight.checkpoints.adapter import locate_adapter
 from packweight.checkpoints.gguf.types import TYPE_IDS
 from packweight.checkpoints.source import locate
 
@@ -23,6 +24,11 @@ REPOSITORIES = {
     "owner/many": ["README.md", "config.json", "mmproj-F16.gguf", *QUANTIZED, *SHARDS],
     "owner/one": ["config.json", "m.gguf", "mmproj-F16.gguf"],
     "owner/adapter": ["adapter_config.json", "adapter_model.safetensors"],
+    "owner/early": ["adapter_config.json", "adapter_model.bin", "training_args.bin"],
+    "owner/both": [
+        *("adapter_config.json", "adapter_model.safetensors", "tokenizer.model", "model.safetensors", "lora.gguf"),
+        "checkpoint-5/adapter_model.safetensors",
+    ],
     "owner/pipeline": ["model_index.json", "transformer/diffusion_pytorch_model.safetensors"],
     "owner/dense": [
         *("config.json", "tokenizer.model", "model.safetensors", "consolidated.safetensors", "pytorch_model.bin"),
@@ -147,6 +153,25 @@ def test_an_adapter_or_a_pipeline_is_named_for_what_it_is(hub, tmp_path, repo, m
         with pytest.raises(pw.PackweightError, match=message):
             pw.load(source)
         assert locate(source, weights=False) == tmp_path / repo  # it may hold a tokenizer
+
+
+@pytest.mark.parametrize(
+    ("repo", "files"),
+    [
+        ("owner/early", ["adapter_config.json", "adapter_model.bin"]),
+        ("owner/both", ["adapter_config.json", "adapter_model.safetensors", "tokenizer.model"]),
+    ],
+)
+def test_only_an_adapter_and_its_tokenizer_are_downloaded(hub, repo, files):
+    assert locate_adapter(repo, revision="v2") == hub.cache / repo / files[1]
+    assert hub.fetched == files
+    assert all(options["revision"] == "v2" for options in hub.options)
+
+
+def test_a_model_is_not_downloaded_for_an_adapter(hub):
+    with pytest.raises(pw.PackweightError, match="is no adapter"):
+        locate_adapter("owner/dense", subfolder="encoder")
+    assert hub.fetched == ["encoder/config.json"]
 
 
 def test_the_content_decides_what_a_file_is(tmp_path):

@@ -25,6 +25,10 @@ _DIVISORS = {r"rope_freqs": "rope_parameters"}
 _LONG_ROPE = {r"rope_factors": "rope_parameters"}
 _OWN_HEAD = {r"^output\.weight": "tie_word_embeddings"}
 _EXTRAS = _BIASES | _DIVISORS | _LONG_ROPE
+# It loads a LoRA for any tensor, but looks these up or multiplies with them directly, which leaves the LoRA out.
+_NO_LORA = re.compile(
+    r"position_embd|per_layer_(token_embd|model_proj)|altup_(proj|unembd_proj|router)\.|attn_rel_b|conv|_norm\."
+)
 
 
 @dataclass(frozen=True)
@@ -199,6 +203,10 @@ _LOADERS = {
         fixed_keys=lambda header: {"rope.scaling.yarn_truncate": header.get("rope.scaling.yarn_truncate", None)},
     ),
 }
+
+
+def applies_lora(name: str) -> bool:
+    return name.endswith(".weight") and not _NO_LORA.search(name)
 
 
 def loader_of(architecture: str) -> Loader:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ class Transform:
 
     read: Callable[[Tensor, Any], Tensor]
     write: Callable[[Tensor, Any], Tensor]
+    moves: Literal["rows", "columns"] | None = None  # of the matrix [out, in], if it reorders them
 
 
 def _reorder(order: Callable[[int, Any], Tensor], dim: int = 0) -> Transform:
@@ -28,6 +29,7 @@ def _reorder(order: Callable[[int, Any], Tensor], dim: int = 0) -> Transform:
     return Transform(
         read=lambda tensor, config: _take(tensor, dim, order(tensor.shape[dim], config).argsort()),
         write=lambda tensor, config: _take(tensor, dim, order(tensor.shape[dim], config)),
+        moves="columns" if dim == -1 else "rows",
     )
 
 

@@ -12,14 +12,14 @@ from packweight.checkpoints.selection import choose_gguf, description_names, ref
 from packweight.errors import PackweightError
 
 
-def download(repo: str, tag: str | None, weights: bool, subfolder: str = "", **options: Any) -> Path:
+def download(repo: str, tag: str | None, weights: bool, adapter: bool, subfolder: str = "", **options: Any) -> Path:
     """The local GGUF file or folder. Without `weights`, a folder gets only its config and tokenizer."""
     try:
         prefix = f"{subfolder.strip('/')}/" if subfolder else ""
         listed, snapshot = _list_files(repo, options)
         names = [name.removeprefix(prefix) for name in listed if name.startswith(prefix)]
-        stored, ggufs = weight_names(names), [name for name in names if name.lower().endswith(".gguf")]
-        if not tag and (stored or not (weights or ggufs)):
+        stored, ggufs = weight_names(names, adapter), [name for name in names if name.lower().endswith(".gguf")]
+        if not tag and (stored or not (ggufs or (weights and not adapter))):
             needed = [*description_names(names), *(stored + companion_names(names) if weights else [])]
             wanted, opened = list(dict.fromkeys(needed)), ""
         else:

@@ -6,11 +6,15 @@ from pathlib import PurePosixPath
 from packweight.checkpoints.gguf.checkpoint import SHARD_NAME
 from packweight.errors import PackweightError
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
 # In order of preference: repositories often hold the same weights in several forms.
 _WEIGHT_NAMES = (
     r"(model|diffusion_pytorch_model|output)(-\d+-of-\d+)?\.safetensors",
     r"[^/]+\.safetensors",
     r"(diffusion_)?pytorch_model(-\d+-of-\d+)?\.bin",
+    r"adapter_model\.bin",
 )
 _DESCRIPTION_NAMES = r"[^/]+\.(json|jinja|model|tiktoken)|(merges|vocab)\.txt|additional_chat_templates/[^/]+\.jinja"
 # Vision towers, draft models and importance matrices lie beside a model. Inside a name, the words of the last two
@@ -19,8 +23,10 @@ _SIDECAR = re.compile(r"(?i:mmproj|^imatrix)|^(mtp|dflash|eagle3|dspark)-")
 _MAYBE_SIDECAR = re.compile(r"(?i:imatrix$)|[-._](imatrix|mtp|dflash|eagle3|dspark)([-._]|$)")
 
 
-def weight_names(names: list[str]) -> list[str]:
-    """The safetensors or PyTorch files at the top level."""
+def weight_names(names: list[str], adapter: bool = False) -> list[str]:
+    """The safetensors or PyTorch files at the top level: with `adapter`, only peft's."""
+    if adapter:
+        return [name for name in ADAPTER_WEIGHTS if name in names][:1]
     for pattern in _WEIGHT_NAMES:
         if found := [name for name in names if re.fullmatch(pattern, name)]:
             return found
@@ -34,10 +40,9 @@ def description_names(names: list[str]) -> list[str]:
 
 def refuse_lookalike(source: object, names: list[str]) -> None:
     """For a folder without weights of its own: says what it is instead, if its files tell."""
-    if "adapter_config.json" in names:
+    if ADAPTER_CONFIG in names:
         raise PackweightError(
-            f"{source} is a peft adapter, not a model; load its base model, and then call "
-            "`PeftModel.from_pretrained(model, adapter)`"
+            f"{source} is a peft adapter, not a model; load its base model, and give this as adapter= or --adapter"
         )
     if "model_index.json" in names:
         raise PackweightError(

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.folder import FolderCheckpoint
@@ -15,7 +15,17 @@ from packweight.errors import PackweightError
 
 Source = str | os.PathLike[str]
 
-HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+
+class HubOptions(TypedDict, total=False):
+    revision: str | None
+    token: str | bool | None
+    cache_dir: str | os.PathLike[str] | None
+    local_files_only: bool
+    force_download: bool
+    subfolder: str
+
+
+HUB_OPTIONS = tuple(HubOptions.__annotations__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _URL = re.compile(r"(https?|hf):/")  # a Path keeps one of the two slashes
@@ -36,8 +46,11 @@ def open_checkpoint(source: Source, **hub: Any) -> Checkpoint:
     return FolderCheckpoint(path)
 
 
-def locate(source: Source, *, weights: bool = True, **hub: Any) -> Path:
-    """The local file or folder, downloaded if need be. Without `weights`, a folder need not have any."""
+def locate(source: Source, *, weights: bool = True, adapter: bool = False, **hub: Any) -> Path:
+    """The local file or folder, downloaded if need be. Without `weights`, a folder need not have any.
+
+    With `adapter`, the weights that are looked for are peft's, even where a model's lie beside them.
+    """
     if unknown := [option for option in hub if option not in HUB_OPTIONS]:
         raise PackweightError(f"unknown option {unknown[0]!r}; the Hub options are {', '.join(HUB_OPTIONS)}")
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
@@ -51,17 +64,21 @@ def locate(source: Source, *, weights: bool = True, **hub: Any) -> Path:
     if os.path.lexists(name):
         path = Path(name)
         if path.is_dir():
-            return _search_folder(path / hub.get("subfolder", ""), tag, weights)
+            return _search_folder(path / hub.get("subfolder", ""), tag, weights and not adapter, adapter)
         if not tag:
             return path
     elif isinstance(source, str) and _HUB_ID.fullmatch(name) and (tag or not name.endswith(_FILE_SUFFIXES)):
         from packweight.checkpoints.hub import download
 
-        return download(name, tag, weights, **hub)
+        return download(name, tag, weights, adapter, **hub)
     raise PackweightError(
         f"{os.fspath(source)} does not exist. A source is a file, a folder, a Hub id such as owner/repo, "
         "or owner/repo:Q4_K_M for one GGUF file of a repository"
     )
+
+
+def is_gguf(path: Path) -> bool:
+    return not path.is_dir() and _first_bytes(path).startswith(MAGIC)
 
 
 def _instead_of_url(url: str) -> str:
@@ -71,10 +88,10 @@ def _instead_of_url(url: str) -> str:
     return f"give {page['repo']}:{page['file']}" if page["file"] else f"give {page['repo']}"
 
 
-def _search_folder(folder: Path, tag: str | None, weights: bool) -> Path:
+def _search_folder(folder: Path, tag: str | None, weights: bool, adapter: bool) -> Path:
     try:
         names = [path.name for path in folder.iterdir()]
-        if not tag and weight_names(names):
+        if not tag and weight_names(names, adapter):
             return folder
         # Repositories keep the shards of each large quantization in a folder of its own.
         files = [*folder.iterdir(), *folder.glob("*/*.gguf")]

@@ -5,12 +5,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import packweight as pw
+from packweight.checkpoints.adapter import locate_adapter
 from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.source import locate, open_checkpoint
 from packweight.cli import options
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _Format = Annotated[str | None, typer.Option("--format", help="Quantize while loading: q4_k_m, q8_0, nf4, higgs4, ...")]
-_Adapter = Annotated[str | None, typer.Option("--adapter", help="A folder with a LoRA that peft saved.")]
 _Fused = Annotated[bool, typer.Option("--fused/--no-fused", help="Use the fused decoder step where it applies.")]
 
 
@@ -43,7 +44,7 @@ class Loader:
 
     format: _Format = None
     bits: options.Bits = None
-    adapter: _Adapter = None
+    adapter: options.Adapter = None
     device: options.Device = "cpu"
     dtype: options.Dtype = None
     threads: options.Threads = None
@@ -52,6 +53,7 @@ class Loader:
     revision: options.Revision = None
     seconds: float = field(default=0.0, init=False)  # that the last model took to load, imports and download aside
     _paths: dict[str, Path] = field(default_factory=dict, init=False)
+    _adapter_tokenizer: Any = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         if self.bits is not None and self.format is None:
@@ -63,36 +65,40 @@ class Loader:
             self._paths[source] = locate(source, **options.hub_options(self.revision))
         return self._paths[source]
 
+    @cached_property
+    def _adapter_file(self) -> Path | None:
+        return None if self.adapter is None else locate_adapter(self.adapter)
+
     @_without_collections()
     def tokenizer(self, source: str) -> Any:
+        """The adapter's, if it has one."""
         path = self.checkpoint(source).path  # a wrong file fails before the slow imports
-        return pw.load_tokenizer(path)
+        if self._adapter_file:
+            from packweight.models.lora.tokenizer import adapter_tokenizer
+
+            self._adapter_tokenizer = adapter_tokenizer(self._adapter_file, lambda: pw.load_tokenizer(path))
+        return pw.load_tokenizer(path) if self._adapter_tokenizer is None else self._adapter_tokenizer
 
     def checkpoint(self, source: str) -> Checkpoint:
         return open_checkpoint(self._locate(source))
 
     def model(self, source: str) -> "PreTrainedModel":
-        path = self._locate(source)
+        path, adapter = self._locate(source), self._adapter_file
         with _without_collections():
             import transformers.modeling_utils
 
-            from packweight.models.adapter_loading import load_adapter
+            from packweight.models.lora.tokenizer import stop_at_its_end_token
             from packweight.models.placement import resolve_dtype
-            from packweight.models.pretrained import from_pretrained
-            from packweight.quantizer.convert import load_quantized
 
         transformers.logging.disable_progress_bar()
         device = find_device(self.device)
         dtype = resolve_dtype(self.dtype, device)
         start = time.perf_counter()
-        if self.format:
-            model = load_quantized(open_checkpoint(path), self.format, self.bits, dtype, device)
-        else:
-            model = from_pretrained(path, dtype=dtype, device=device)
+        model = pw.from_pretrained(path, dtype, device, format=self.format, bits=self.bits, adapter=adapter)
         if model.config.is_encoder_decoder or not model.can_generate():
             raise PackweightError(f"{source} is a {type(model).__name__}; this command needs a causal language model")
-        if self.adapter is not None:
-            load_adapter(model, self.adapter)
+        if self._adapter_tokenizer is not None:
+            stop_at_its_end_token(model, self._adapter_tokenizer)
         self.seconds = time.perf_counter() - start
         return model
 

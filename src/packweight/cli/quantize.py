@@ -5,16 +5,19 @@ from typing import Annotated
 
 import typer
 
-from packweight.checkpoints.source import open_checkpoint
+from packweight.checkpoints.adapter import LORA_TYPES, is_adapter
+from packweight.checkpoints.source import locate, open_checkpoint
 from packweight.cli import options
 from packweight.cli.inspect import print_formats
 from packweight.cli.loading import use_threads
 from packweight.cli.output import note, progress
+from packweight.errors import PackweightError
 
 _FORMAT_HELP = (
     "A GGUF mix or type (q4_k_m, q8_0, iq4_xs, ...), nf4, fp4, int8, int4, higgs2/3/4 or bf16. "
-    "With --bits: gguf, higgs or exl2."
+    "With --bits: gguf, higgs or exl2. For an adapter: f16 (the default), bf16, f32 or q8_0."
 )
+_BASE_HELP = "Where SOURCE is an adapter: its base model, in place of the one that it names."
 _CALIBRATION_HELP = "A text file; or self, for text that the model samples; or none. With --bits, self is the default."
 _STATISTICS_HELP = "Keep the calibration's measurements in this folder, and use those that it has."
 
@@ -22,8 +25,10 @@ _STATISTICS_HELP = "Keep the calibration's measurements in this folder, and use 
 def quantize(
     source: options.Source,
     output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="A .gguf file for GGUF types, otherwise a folder.")],
-    format: Annotated[str, typer.Option("--format", help=_FORMAT_HELP, show_default=False)],
+    format: Annotated[str | None, typer.Option("--format", help=_FORMAT_HELP)] = None,
     bits: options.Bits = None,
+    adapter: options.Adapter = None,
+    base: Annotated[str | None, typer.Option(help=_BASE_HELP)] = None,
     calibration: Annotated[str | None, typer.Option(metavar="TEXTFILE", help=_CALIBRATION_HELP)] = None,
     calibration_tokens: Annotated[int | None, typer.Option(help="How many tokens to use. By default, 4096.")] = None,
     seed: Annotated[int, typer.Option(help="For the text that the model samples.")] = 0,
@@ -34,18 +39,35 @@ def quantize(
     threads: options.Threads = None,
     revision: options.Revision = None,
 ) -> None:
-    """Write a model in another format, a tensor at a time. The format bf16 dequantizes."""
+    """Write a model in another format, a tensor at a time. The format bf16 dequantizes.
+
+    --adapter is merged in first. If SOURCE itself is an adapter, OUTPUT is a LoRA for llama.cpp.
+    """
+    hub = options.hub_options(revision)
+    may_be_adapter = base or (format or LORA_TYPES[0]).lower() in LORA_TYPES
+    converts_adapter = may_be_adapter and is_adapter(locate(source, weights=False, **hub))
+    if converts_adapter:
+        if bits or adapter or calibration or calibration_tokens or statistics or save_imatrix or imatrix:
+            raise PackweightError(f"{source} is an adapter, which takes no --bits, --adapter, --imatrix or calibration")
+    elif base:
+        raise PackweightError(f"--base is for converting an adapter, and {source} is none; --adapter merges one")
+    elif format is None:
+        raise typer.BadParameter("a model needs one, such as q4_k_m", param_hint="--format")
     from packweight.quantizer import ranks
-    from packweight.quantizer.convert import quantize_checkpoint
+    from packweight.quantizer.convert import convert_adapter, quantize_checkpoint
     from packweight.quantizer.progress import silent
 
     use_threads(threads)
+    if converts_adapter:
+        _describe(convert_adapter(source, output, format or LORA_TYPES[0], base=base, force=force, **hub))
+        return
     with ranks.together():
         with progress() as report:
             written = quantize_checkpoint(
                 source,
                 output,
-                format,
+                str(format),
+                adapter=adapter,
                 bits=bits,
                 imatrix=imatrix,
                 calibration=calibration if calibration in (None, "self", "none") else Path(str(calibration)),
@@ -55,7 +77,11 @@ def quantize(
                 save_imatrix=save_imatrix,
                 force=force,
                 report=report if ranks.is_first() else silent,
-                **options.hub_options(revision),
+                **hub,
             )
-        note(f"wrote {written}")
-        print_formats(open_checkpoint(written).tensors)
+        _describe(written)
+
+
+def _describe(written: Path) -> None:
+    note(f"wrote {written}")
+    print_formats(open_checkpoint(written).tensors)

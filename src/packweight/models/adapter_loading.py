@@ -1,35 +1,63 @@
 """Puts a saved LoRA on a model, which stays the stock class."""
 
-from pickle import UnpicklingError
+import copy
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
-from safetensors import SafetensorError
+import torch
+from torch import Tensor, nn
 
-from packweight.checkpoints.paths import user_path
+from packweight.checkpoints.adapter import locate_adapter
+from packweight.checkpoints.source import Source, is_gguf
 from packweight.errors import PackweightError
+from packweight.models.lora.gguf_file import read_gguf_lora
+from packweight.models.lora.layers import add_layers, import_peft, lora_layers
+from packweight.models.lora.peft_folder import FittedFolder, fit_folder
+from packweight.models.origin import vocabulary_size
+from packweight.models.placer import assign, find_places
+from packweight.tensor import PackedTensor
 
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+def load_adapter(model: Any, source: Source, **hub: Any) -> None:
+    """Adds a LoRA to a transformers model, frozen and in eval mode. One that does not fit changes nothing.
+
+    Args:
+        model: The base model. It is resized if the adapter has another vocabulary.
+        source: A folder that peft saved or its adapter_model.safetensors, a GGUF LoRA, or a Hub id of either.
+        hub: The Hub's options, such as `revision` and `token`.
+    """
+    file = locate_adapter(source, **hub)
+    if lora_layers(model):
+        raise PackweightError(f"the model has an adapter already; load it afresh to put {source} on it")
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="peft")  # they are about training and merging
+        if is_gguf(file):
+            changes = read_gguf_lora(file, config).changes
+            add_layers(model, {name: change.low_rank for name, change in changes.items() if change.low_rank})
+        else:
+            _add_folder(model, fit_folder(file, config))
+    model.eval()
 
 
-def load_adapter(model: Any, source: str) -> None:
-    """`source` is a folder that peft saved."""
-    folder = user_path(source)
-    # peft would ask the Hub for a file that the folder lacks.
-    if not (folder / "adapter_config.json").is_file() or not any((folder / name).is_file() for name in _WEIGHTS):
-        raise PackweightError(f"{source} is no adapter: that is a folder with adapter_config.json and {_WEIGHTS[0]}")
-    try:
-        import peft
-    except ImportError as error:
-        raise PackweightError("an adapter needs peft: pip install peft") from error
-    try:
-        config = peft.PeftConfig.from_pretrained(str(folder))
-        if config.peft_type != peft.PeftType.LORA or getattr(config, "alora_invocation_tokens", None):
-            raise ValueError("it is not a LoRA that applies to every token")
-        config.inference_mode = True
-        report = peft.PeftModel(model, config).eval().load_adapter(str(folder), "default", torch_device="cpu")
-    except (ValueError, TypeError, KeyError, RuntimeError, SafetensorError, UnpicklingError, EOFError) as error:
-        cause = " ".join(line.strip() for line in str(error).splitlines()[:2])  # torch lists every misfit
-        raise PackweightError(f"cannot load the adapter {source}: {cause}") from error
-    # peft itself would pass over these.
-    if misfits := [*report.unexpected_keys, *report.missing_keys]:
-        raise PackweightError(f"the adapter {source} is for another model: only one of them has {misfits[0]}")
+def _add_folder(model: Any, fitted: FittedFolder) -> None:
+    peft, size = import_peft(), vocabulary_size(fitted.resized.config)
+    if size != vocabulary_size(model.config):
+        model.resize_token_embeddings(size, mean_resizing=False)  # the adapter has each new row
+    _replace_values(model, fitted.base_values)
+    peft.set_peft_model_state_dict(peft.PeftModel(model, fitted.config), fitted.state)
+
+
+def _replace_values(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Writing into a packed weight would round the values, so it gives way to a dense one unless it has them."""
+    places = find_places(model)
+    for name, value in values.items():
+        old = places[name].tensor
+        new = value.to(old.device, old.dtype, copy=True)
+        if not isinstance(old, PackedTensor):
+            old.data.copy_(new)
+        elif model.get_parameter(name) is old and not torch.equal(old.dequantize(), new):
+            tied = [other for other, place in places.items() if place.tensor is old]
+            assign(model, dict.fromkeys(tied, nn.Parameter(new, requires_grad=False)))

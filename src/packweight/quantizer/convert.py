@@ -8,20 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from packweight.checkpoints.adapter import LORA_TYPES, adapter_files, is_adapter, locate_adapter
 from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.folder.output import FolderOutput
+from packweight.checkpoints.gguf.file_types import file_type_keys
+from packweight.checkpoints.gguf.writing import GGUFWriter
 from packweight.checkpoints.paths import same_file, user_path
 from packweight.checkpoints.publishing import Output
 from packweight.checkpoints.source import Source as SourceName
 from packweight.checkpoints.source import open_checkpoint
 from packweight.errors import PackweightError
+from packweight.formats.planar import FLOAT_TYPES
 from packweight.formats.registry import FORMATS
-from packweight.models.placement import Device
 from packweight.quantizer import ranks
 from packweight.quantizer.budget import fit_budget
 from packweight.quantizer.calibration.request import choose_request, wants_text
-from packweight.quantizer.encoding import encoded
+from packweight.quantizer.encoding import dense, encoded, naming
 from packweight.quantizer.imatrix import read_imatrix
 from packweight.quantizer.inventory import Inventory
 from packweight.quantizer.plan import Plan, make_plan, warn_of_misfits
@@ -29,10 +33,10 @@ from packweight.quantizer.progress import Report, silent
 from packweight.quantizer.recipes import Recipe, parse_recipe
 from packweight.quantizer.sinks import open_sink, prepared
 from packweight.quantizer.sources import ModelSource, Source, open_source, source_files
+from packweight.tensor import PackedTensor
 
 # Without an importance matrix, these lose most of a model's quality.
 _NEED_IMPORTANCE = ("iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "q2_k_s")
-
 PathName = str | os.PathLike[str]
 
 
@@ -42,6 +46,7 @@ def quantize_checkpoint(
     path: PathName,
     format: str,
     *,
+    adapter: SourceName | None = None,
     bits: float | None = None,
     imatrix: PathName | None = None,
     calibration: Any = None,
@@ -53,7 +58,10 @@ def quantize_checkpoint(
     report: Report = silent,
     **hub: Any,
 ) -> Path:
-    """Writes a GGUF file or a folder, as the format asks. Plain floats go to a file if its name ends in .gguf."""
+    """Writes a GGUF file or a folder, as the format asks. Plain floats go to a file if its name ends in .gguf.
+
+    `adapter` is merged in first. `revision` and `subfolder` are those of the model alone.
+    """
     recipe, path = parse_recipe(format, bits), user_path(path)
     to_gguf = _goes_to_gguf(recipe, path)
     if imatrix and not (to_gguf and recipe.format.takes_calibration):
@@ -68,8 +76,12 @@ def quantize_checkpoint(
         if ranks.is_first():
             _claim(stack, outputs, work, force)
         checkpoint = open_checkpoint(name, **hub)
+        if is_adapter(checkpoint.path):
+            raise _no_model(name)
+        adapter_file = None if adapter is None else locate_adapter(adapter, **_access(hub))
+        given += adapter_files(adapter_file) if adapter_file else []
         _refuse_inputs(outputs, [checkpoint.path, *source_files(checkpoint), *given])
-        source = open_source(checkpoint, to_gguf, needs_model=wants_text(recipe, bool(imatrix), calibration))
+        source = open_source(checkpoint, to_gguf, wants_text(recipe, bool(imatrix), calibration), adapter_file)
         request = choose_request(
             getattr(source, "model", None), recipe, bool(imatrix), calibration, calibration_tokens, seed
         )
@@ -99,13 +111,52 @@ def quantize_checkpoint(
 
 
 @torch.no_grad()
-def load_quantized(checkpoint: Checkpoint, format: str, bits: float | None, dtype: torch.dtype, device: Device) -> Any:
-    """The dense model is never held. No text is used, so that loading stays quick."""
-    recipe, source = parse_recipe(format, bits), ModelSource(checkpoint)
-    plan = make_plan(source.inventory(recipe.format), recipe, {}, in_memory=True)
-    _check_plan(source, plan)
-    plan = fit_budget(plan, source.tensors, None, silent)
-    return source.stored.build(dtype, device, encoded(source.tensors(), plan))
+def convert_adapter(
+    name: SourceName,
+    path: PathName,
+    format: str = "f16",
+    *,
+    base: SourceName | None = None,
+    force: bool = False,
+    **hub: Any,
+) -> Path:
+    """Writes an adapter as a LoRA for llama.cpp. `base` takes the place of the base model that the adapter names."""
+    from packweight.models.lora.base import Base
+    from packweight.models.lora.export import export_lora
+
+    path, format = user_path(path), format.lower()
+    if format not in LORA_TYPES or path.suffix.lower() != ".gguf":
+        raise _no_model(name)
+    output = Output(path, wait=False)
+    with ExitStack() as stack:
+        _claim(stack, [output], path, force)
+        file = locate_adapter(name, **hub)
+        model = Base(file, base, **_access(hub))
+        _refuse_inputs([output], [*adapter_files(file), *(source_files(model.checkpoint) if model.checkpoint else ())])
+        keys, factors = export_lora(file, model)
+        tensors = [(key, _as_lora_type(key, factor, format)) for key, factor in factors.items()]
+        GGUFWriter(output, keys | file_type_keys(format), tensors).write(tensors)
+    return path
+
+
+def _no_model(adapter: SourceName) -> PackweightError:
+    return PackweightError(
+        f"{adapter} is an adapter, which becomes a .gguf file of {', '.join(LORA_TYPES)}. For a whole model, give "
+        "its base as the source and this as --adapter"
+    )
+
+
+def _access(hub: dict[str, Any]) -> dict[str, Any]:
+    """The Hub options that hold for a second repository too."""
+    return {name: value for name, value in hub.items() if name not in ("revision", "subfolder")}
+
+
+def _as_lora_type(name: str, factor: Tensor, format: str) -> Tensor:
+    """Rows as short as a rank often fill no block."""
+    with naming(name):
+        if format in FLOAT_TYPES or not FORMATS[format].fits(factor.shape[-1]):
+            return dense(factor, FLOAT_TYPES.get(format, torch.float16))
+        return PackedTensor([FORMATS[format].encode(dense(factor))])
 
 
 def _goes_to_gguf(recipe: Recipe, path: Path) -> bool:

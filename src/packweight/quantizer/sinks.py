@@ -11,7 +11,7 @@ from torch import Tensor
 from packweight.architectures import comfy
 from packweight.checkpoints.folder.companions import companions_in
 from packweight.checkpoints.folder.output import FolderOutput
-from packweight.checkpoints.folder.writing import FolderWriter
+from packweight.checkpoints.folder.writing import FolderWriter, Storage
 from packweight.checkpoints.gguf import GGUFCheckpoint
 from packweight.checkpoints.gguf.file_types import file_type_keys
 from packweight.checkpoints.gguf.writing import PLAIN_TYPES, GGUFWriter
@@ -40,7 +40,8 @@ def prepared(source: Source, tensors: Tensors, plan: Plan, to_gguf: bool) -> Ite
             elif not tensor.is_floating_point():
                 tensor = tensor.long() if to_gguf and tensor.dtype not in PLAIN_TYPES else tensor
             elif not to_gguf:
-                tensor = dense(tensor, target or (_stated_dtype(source) if is_packed else None))
+                is_widened = is_packed or name in source.merged
+                tensor = dense(tensor, target or (_stated_dtype(source) if is_widened else None))
             elif isinstance(source, TensorSource) and not source.is_llama_file:
                 tensor = dense(tensor, _comfy_dtype(name, tensor, target))
             else:
@@ -62,7 +63,7 @@ def _gguf_sink(output: Output, source: Source, plan: Plan, keys: dict[str, Any])
         from packweight.models.gguf.export_model import ModelGGUFWriter
 
         planned = {name: _stand_in(name, tensor, plan) for name, tensor in source.state.items()}
-        return ModelGGUFWriter(output, source.model, planned, None, keys).write
+        return ModelGGUFWriter(output, source.model, planned, source.tokenizer, keys).write
     assert isinstance(source, TensorSource)
     checkpoint, planned = source.checkpoint, {}
     for stored, name in source.names.items():
@@ -89,13 +90,14 @@ def _folder_sink(output: FolderOutput, source: Source, plan: Plan) -> Sink:
         config = copy.deepcopy(source.stored.config)
         config.dtype = FLOAT_TYPES.get(recipe.name) or _stated_dtype(source)
         format, generation = recipe.format, model.generation_config if model.can_generate() else None
-        writer = ModelWriter(output, config, None if format.lossless else format.name, generation, extended)
-        write_companions(output, model, None, keep_present=False)
-        if not origin_of(model).has_tokenizer and model.main_input_name == "input_ids":
+        writer = ModelWriter(output, config, None if format.lossless else format.name, generation, Storage(extended))
+        write_companions(output, model, source.tokenizer, keep_present=False)
+        has_tokenizer = source.tokenizer is not None or origin_of(model).has_tokenizer
+        if not has_tokenizer and model.main_input_name == "input_ids":
             warnings.warn(f"{output.path} gets no tokenizer, as {checkpoint.path} has none", stacklevel=2)
     else:
         in_gguf = isinstance(checkpoint, GGUFCheckpoint)
-        writer = FolderWriter(output, source.shapes, {} if in_gguf else checkpoint.metadata, extended)
+        writer = FolderWriter(output, source.shapes, {} if in_gguf else checkpoint.metadata, Storage(extended))
         writer.biased = {name.removesuffix(".bias") for name in source.shapes if name.endswith(".bias")}
         if checkpoint.path.is_dir():
             files = read_origin(checkpoint.path).files

@@ -3,15 +3,17 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from packweight.architectures import comfy
 from packweight.architectures.matrices import EMBEDDING
+from packweight.checkpoints.adapter import adapter_files
 from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.folder.companions import companions_in
 from packweight.checkpoints.gguf import GGUFCheckpoint
@@ -19,6 +21,7 @@ from packweight.checkpoints.gguf.checkpoint import SHARD_NAME
 from packweight.errors import PackweightError
 from packweight.formats.format import Format
 from packweight.formats.registry import FORMATS
+from packweight.models.origin import origin_of, vocabulary_size
 from packweight.models.parameters import same_values, state_without_copies
 from packweight.models.placer import assign
 from packweight.quantizer import inventory
@@ -26,12 +29,17 @@ from packweight.quantizer.inventory import Inventory
 from packweight.quantizer.progress import Report, silent
 from packweight.tensor import PackedTensor
 
+if TYPE_CHECKING:
+    from packweight.models.pretrained import StoredModel
+
 
 class Source(ABC):
     shapes: dict[str, tuple[int, ...]]  # of each tensor that `tensors` gives
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+        self.files = source_files(checkpoint)  # all that a run reads
+        self.merged: Collection[str] = ()  # the tensors that an adapter has changed, which are float32
 
     @abstractmethod
     def inventory(self, format: Format) -> Inventory: ...
@@ -79,11 +87,13 @@ class TensorSource(Source):
 class ModelSource(Source):
     """Its tensors make the whole model, each tied one once, so that nothing is written that would not load."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    tokenizer: Any = None  # one that takes the place of the checkpoint's
+
+    def __init__(self, checkpoint: Checkpoint, stored: "StoredModel | None" = None) -> None:
         from packweight.models.pretrained import open_model
 
         super().__init__(checkpoint)
-        self.stored = open_model(checkpoint)
+        self.stored = stored or open_model(checkpoint)
         self.model: Any = self.stored.skeleton()
         if isinstance(checkpoint, GGUFCheckpoint):
             self._untie_distinct_copies()
@@ -128,14 +138,54 @@ class ModelSource(Source):
             )
 
 
+class MergedSource(ModelSource):
+    """The model with an adapter merged in, whose tensors are in `file`."""
+
+    def __init__(self, checkpoint: Checkpoint, file: Path) -> None:
+        from packweight.models.lora.merging import Merge
+        from packweight.models.lora.tokenizer import adapter_tokenizer, stop_at_its_end_token
+
+        base = ModelSource(checkpoint)
+        merge = Merge(file, base.model, base.stored.config)
+        stored = replace(base.stored, config=merge.config, tensors=lambda: merge.applied(base.tensors()))
+        super().__init__(checkpoint, stored)
+        self.files += adapter_files(file)
+        self.merged = merge.changes.keys()
+        self.tokenizer = adapter_tokenizer(file, origin_of(base.model).tokenizer)
+        if self.tokenizer is not None:
+            stop_at_its_end_token(self.model, self.tokenizer)
+        self._check_tokenizer(file, vocabulary_size(base.model.config) or 0)
+
+    def _check_tokenizer(self, file: Path, old_rows: int) -> None:
+        from packweight.models.lora.tokenizer import has_own_tokenizer
+
+        origin, rows = origin_of(self.model), vocabulary_size(self.model.config) or 0
+        if not has_own_tokenizer(file):
+            if rows > old_rows and origin.has_tokenizer:
+                raise PackweightError(
+                    f"the adapter {file} has {rows} tokens and the base model {old_rows}; save the tokenizer that it "
+                    "was trained with in its folder"
+                )
+        # Some base models are published with a few tokens that have no row.
+        elif 0 < rows < len(self.tokenizer) and len(self.tokenizer) > len(origin.tokenizer() or ()):
+            raise PackweightError(
+                f"the tokenizer beside {file} has {len(self.tokenizer)} tokens, and the adapter's embedding only "
+                f"{rows} rows; save the adapter with save_embedding_layers=True"
+            )
+
+
 def is_transformers(checkpoint: Checkpoint) -> bool:
     if isinstance(checkpoint, GGUFCheckpoint):
         return _is_llama_file(checkpoint) or "model_type" in str(checkpoint.metadata.get("config"))
     return "model_type" in checkpoint.metadata
 
 
-def open_source(checkpoint: Checkpoint, to_gguf: bool, needs_model: bool) -> Source:
+def open_source(checkpoint: Checkpoint, to_gguf: bool, needs_model: bool, adapter: Path | None = None) -> Source:
     """From one llama.cpp file to another no model is needed, so every architecture works and nothing else changes."""
+    if adapter and not is_transformers(checkpoint):
+        raise PackweightError(f"{checkpoint.path} is no transformers model, so no adapter can be merged into it")
+    if adapter:
+        return MergedSource(checkpoint, adapter)
     is_copy = to_gguf and _is_llama_file(checkpoint) and not needs_model
     return ModelSource(checkpoint) if is_transformers(checkpoint) and not is_copy else TensorSource(checkpoint, to_gguf)
 
