@@ -16,6 +16,7 @@ test: $(VENV)/.development
 
 # These tests download a few small models.
 test-hub: $(VENV)/.development
+	$(PIP) sentence-transformers
 	$(BIN)/python -m pytest -m hub
 
 # The full sweeps of model types and settings, and the comparisons with llama.cpp, which is compiled on the first run.

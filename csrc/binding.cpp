@@ -56,7 +56,7 @@ void linear(const Matrix& matrix, Address x, Address y, Address bias, int type, 
             bool exact) {
   Product product = product_of(matrix, x, y, type, tokens, transposed);
   product.bias = {at(bias), Float(type), 0};
-  transposed ? multiply_transposed({&product, 1}) : multiply({&product, 1}, exact);
+  transposed ? multiply_transposed({&product, 1}, exact) : multiply({&product, 1}, exact);
 }
 
 void grouped_linear(const Matrix& stack, Address x, Address y, int type, int64_t tokens, Address counts,
@@ -70,7 +70,7 @@ void grouped_linear(const Matrix& stack, Address x, Address y, int type, int64_t
     if (count) products.push_back({stack.expert(expert), whole.x.from(first), whole.y.from(first), count});
     first += count;
   }
-  transposed ? multiply_transposed(products) : multiply(products, exact);
+  transposed ? multiply_transposed(products, exact) : multiply(products, exact);
 }
 
 void bind_operations(nb::module_& module) {

@@ -11,6 +11,7 @@
 #include "loops/gemm.h"
 #include "loops/headers.h"
 #include "loops/probes.h"
+#include "loops/transposed.h"
 
 namespace packweight {
 namespace {
@@ -97,6 +98,7 @@ extern constinit const Kernels PW_ISA{
     .header_scales = header_scales,
     .expand = expand,
     .float_gemm = float_gemm,
+    .transposed = kTransposed,
     .read_memory = read_memory,
     .run_dots = run_dots,
 };

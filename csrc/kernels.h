@@ -31,7 +31,7 @@ struct CodeShape {
 };
 
 // A group of activations rounded to 8 bits is its codes, followed by this.
-struct GroupFacts {
+struct GroupScale {
   float scale;
   uint32_t start;  // the sum that cancels the weights' zero code
   float sum;       // of the rounded values
@@ -39,7 +39,7 @@ struct GroupFacts {
 
 // The size of one group of columns in a panel.
 constexpr int64_t panel_bytes(int group) { return kTileRows * (group + 2 * sizeof(float)); }
-constexpr int64_t rounded_bytes(int64_t columns, int group) { return columns / group * (group + sizeof(GroupFacts)); }
+constexpr int64_t rounded_bytes(int64_t columns, int group) { return columns / group * (group + sizeof(GroupScale)); }
 
 // Bytes that a loop should ask memory for while it computes.
 struct Upcoming {
@@ -75,6 +75,23 @@ enum class Lookup { none, single, pair };
 // Rows of floats that are rounded or worked on in place may be read, up to a multiple of this, past their end.
 constexpr int64_t kRowSlack = 512;
 
+// The transposed product takes this many rows at a time. A token's inputs for them are floats, or pairs of 16-bit
+// integers and then their scale.
+constexpr int64_t kTurnedRows = 8 * kTileRows, kShortRowWords = kTurnedRows / 2 + 1;
+
+// A turned panel is [kTurnedRows][columns] floats. Sums are [token][columns], and the loops add to them.
+struct TransposedKernels {
+  using Gemm = void (*)(float* panel, int64_t rows, const float* x, int64_t tokens, float* sums, Upcoming upcoming);
+
+  int columns;  // it divides 32
+  // A decoded tile into 16 rows of as many consecutive panels as its columns fill.
+  void (*turn)(const float* tile, int64_t columns, int64_t first_row, float* panels);
+  Gemm float_gemm;
+  // Null where 16-bit integers are no faster than floats. `short_gemm` overwrites its panel.
+  void (*round_to_shorts)(const float* values, float* result);
+  Gemm short_gemm;
+};
+
 struct Kernels {
   const char* name;
   std::span<const Decoder> decoders;
@@ -91,6 +108,7 @@ struct Kernels {
   void (*expand)(const void* panel, int64_t codes, CodeShape shape, Lookup lookup, const float* table, const Span& span,
                  Float rounding, float* result);
   void (*float_gemm)(const float* panel, int64_t depth, const float* x, int64_t x_stride, int64_t tokens, float* sums);
+  TransposedKernels transposed;
 
   uint32_t (*read_memory)(const uint8_t* bytes, int64_t count);
   int64_t (*run_dots)(int64_t rounds);  // returns the operations done

@@ -173,9 +173,9 @@ void Plan::round_remainders(const float* values, int64_t first, int64_t end, con
   for (int32_t index = 0; index < int32_t(run_count_); ++index) {
     const Run& run = runs_[index];
     const int64_t from = std::max(first, run.column), to = std::min(end, run.column + run.columns);
-    const uint8_t* facts = rounded + run.input_at(from) + size;
-    for (int64_t column = from; column < to; column += size, facts += rounded_bytes(size, size))
-      *last++ = {reinterpret_cast<const GroupFacts*>(facts)->scale, index, int32_t(column)};
+    const uint8_t* scaling = rounded + run.input_at(from) + size;
+    for (int64_t column = from; column < to; column += size, scaling += rounded_bytes(size, size))
+      *last++ = {reinterpret_cast<const GroupScale*>(scaling)->scale, index, int32_t(column)};
   }
   const int chosen = choose_outliers({all, last});
   for (int32_t index = 0; chosen && index < int32_t(run_count_); ++index) {

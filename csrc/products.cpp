@@ -25,6 +25,7 @@ struct Job : Product {
   int64_t first_piece = 0, first_remainder = 0, remainder_count = 0;
   const Job* twin = nullptr;  // an earlier job with the same prepared inputs
   int64_t task_tiles = 0, task_tokens = 0;
+  bool in_shorts = false;  // a transposed product in 16-bit integers
 };
 
 // Numbers the tasks of several jobs in one sequence.
@@ -45,13 +46,13 @@ class Tasks {
   std::vector<int64_t> ends_;
 };
 
-void in_passes(std::span<const Product> products, bool exact, bool transposed, void (*run)(std::span<Job>)) {
+void in_passes(std::span<const Product> products, bool exact, bool transposed, auto run) {
   std::vector<Job> jobs;
   jobs.reserve(products.size());
   int64_t values = 0;
   for (const Product& product : products) {
     const int64_t width = product.matrix.layout->stored_columns + (transposed ? product.matrix.row_count : 0);
-    const int64_t most = std::max<int64_t>(kPassValues / width / kTaskTokens * kTaskTokens, 48);
+    const int64_t most = std::max<int64_t>(kPassValues / width / kTaskTokens * kTaskTokens, transposed ? 144 : 48);
     for (int64_t first = 0; first < product.tokens; first += most) {
       Product piece = product;
       piece.x = product.x.from(first), piece.y = product.y.from(first),
@@ -74,16 +75,19 @@ uint8_t* pass_memory(int64_t bytes) {
   return scratch.get<uint8_t>(bytes);
 }
 
+Upcoming bytes_of(const Plan& plan, const Run& run, int64_t tile, int64_t column, int64_t columns) {
+  if (!plan.matrix.is_interleaved(tile)) return {nullptr, 0};
+  const int64_t begin = plan.row_offset(run, column), end = plan.row_offset(run, column + columns);
+  return {plan.matrix.rows + kTileRows * (tile * plan.layout.row_bytes + begin), kTileRows * (end - begin)};
+}
+
 // The packed bytes of the panel that comes after this one, in a task or at the start of the next.
 Upcoming after(const Plan& plan, const Run& run, int64_t tile, int64_t first_tile, int64_t end_tile, int64_t column) {
   if (++tile == end_tile) {
     column += kIntegerPanelColumns;
     column < run.column + run.columns ? tile = first_tile : column = run.column;
   }
-  if (!plan.matrix.is_interleaved(tile)) return {nullptr, 0};
-  const int64_t begin = plan.row_offset(run, column);
-  const int64_t end = plan.row_offset(run, std::min(column + kIntegerPanelColumns, run.column + run.columns));
-  return {plan.matrix.rows + kTileRows * (tile * plan.layout.row_bytes + begin), kTileRows * (end - begin)};
+  return bytes_of(plan, run, tile, column, std::min(kIntegerPanelColumns, run.column + run.columns - column));
 }
 
 // y = sums[tile][token][16] * unit + bias
@@ -152,7 +156,7 @@ std::span<const RemainderBlock> remainder_blocks(const Plan& plan, std::span<con
       block.run = &run, block.column = one.column - within, block.row_offset = plan.row_offset(run, block.column);
       std::fill_n(block.x, rounded_bytes(size, group), 0);
     }
-    std::copy_n(one.rounded, group + sizeof(GroupFacts), blocks[count - 1].x + rounded_bytes(within, group));
+    std::copy_n(one.rounded, group + sizeof(GroupScale), blocks[count - 1].x + rounded_bytes(within, group));
   }
   return {blocks, count};
 }
@@ -168,7 +172,7 @@ void gemv_task(const Job& job, Inputs inputs, int64_t task, Workspace& workspace
   }
   alignas(64) float results[kMostTaskTiles][Streams::kMost][kTileRows];
   std::memset(results, 0, count * sizeof *results);
-  // Short rows would feel the cost of finding each span anew.
+  // Short rows would feel the cost of finding each span again.
   const bool is_regular = plan.runs().size() == 1 && !plan.layout.header_bytes && job.matrix.is_interleaved(tiles - 1);
   const auto blocks = remainder_blocks(plan, inputs.remainders, workspace.panels);
   Span spans[Streams::kMost];
@@ -304,14 +308,30 @@ void multiply_pass(std::span<Job> jobs) {
   });
 }
 
-int64_t transposed_input_stride(const Job& job) { return round_up(job.matrix.row_count, 16) | 16; }
+// The inputs of a transposed job are [kTurnedRows rows][token][words], so that a task reads them in order.
+int64_t input_words(const Job& job) { return job.in_shorts ? kShortRowWords : kTurnedRows; }
 
-// One float panel's columns, for some tokens. Decoded tiles are turned so that columns lie across the lanes, and then
-// the same GEMM serves.
-void transposed_task(const Job& job, const float* x, float* y, int64_t task, Workspace& workspace) {
-  constexpr int64_t kDepth = 8 * kTileRows;
+void prepare_transposed_input(const Job& job, int64_t token, float* inputs) {
+  const Kernels& isa = job.plan.isa;
+  for (int64_t row = 0; row < job.matrix.row_count; row += kTurnedRows) {
+    const int64_t rows = std::min(kTurnedRows, job.matrix.row_count - row);
+    float* words = inputs + (row / kTurnedRows * job.tokens + token) * input_words(job);
+    if (job.in_shorts) {
+      float values[kTurnedRows];
+      isa.to_floats(job.x.at(token, row), job.x.type, rows, values);
+      std::fill(values + rows, values + kTurnedRows, 0.0f);
+      isa.transposed.round_to_shorts(values, words);
+    } else {
+      isa.to_floats(job.x.at(token, row), job.x.type, rows, words);
+    }
+  }
+}
+
+// One float panel's columns, for some tokens. Decoded tiles are turned so that columns lie across the lanes.
+void transposed_task(const Job& job, const float* inputs, float* y, int64_t task, Workspace& workspace) {
   const Plan& plan = job.plan;
-  const int64_t shares = ceil_div(job.tokens, job.task_tokens), x_stride = transposed_input_stride(job);
+  const TransposedKernels& isa = plan.isa.transposed;
+  const int64_t shares = ceil_div(job.tokens, job.task_tokens), width = isa.columns;
   const int64_t first_token = task % shares * job.task_tokens,
                 tokens = std::min(job.task_tokens, job.tokens - first_token);
   const Run* run = plan.runs().data();
@@ -320,34 +340,40 @@ void transposed_task(const Job& job, const float* x, float* y, int64_t task, Wor
   const int64_t column = run->column + panel * kFloatPanelColumns;
   const int64_t columns = std::min(kFloatPanelColumns, run->column + run->columns - column);
 
+  const auto gemm = job.in_shorts ? isa.short_gemm : isa.float_gemm;
   float* sums = workspace.sums.get<float>(columns * tokens);
-  float* turned = workspace.panels.get<float>(columns * kDepth);
+  float* turned = workspace.panels.get<float>(columns * kTurnedRows);
   std::fill_n(sums, columns * tokens, 0.0f);
-  for (int64_t first_row = 0; first_row < job.matrix.row_count; first_row += kDepth) {
-    const int64_t depth = std::min(kDepth, job.matrix.row_count - first_row);
-    for (int64_t row = 0; row < depth; row += kTileRows) {
-      const float* values =
-          plan.decode(*run, plan.span((first_row + row) / kTileRows, *run, column, columns, workspace), workspace);
-      for (int64_t c = 0; c < columns; c += 16)
-        transpose_words(values + 16 * c, 64, turned + c * kDepth + 16 * row, 64, 16, 16);
+  for (int64_t first_row = 0; first_row < job.matrix.row_count; first_row += kTurnedRows) {
+    const int64_t rows = std::min(kTurnedRows, job.matrix.row_count - first_row);
+    for (int64_t row = 0; row < rows; row += kTileRows) {
+      const Span span = plan.span((first_row + row) / kTileRows, *run, column, columns, workspace);
+      isa.turn(plan.decode(*run, span, workspace), columns, row, turned);
     }
-    for (int64_t c = 0; c < columns; c += 16) {
-      plan.isa.float_gemm(turned + c * kDepth, depth, x + first_token * x_stride + first_row, x_stride, tokens,
-                          sums + c * tokens);
+    const float* x = inputs + (first_row / kTurnedRows * job.tokens + first_token) * input_words(job);
+    // The tiles lie too far apart for the hardware to see what comes next.
+    int64_t next_tile = (first_row + kTurnedRows) / kTileRows;
+    for (int64_t c = 0; c < columns; c += width) {
+      const Upcoming upcoming = c % 32 ? Upcoming{} : bytes_of(plan, *run, next_tile++, column, columns);
+      gemm(turned + c * kTurnedRows, rows, x, tokens, sums + c * tokens, upcoming);
     }
   }
   for (int64_t token = 0; token < tokens; ++token) {
     float* row = y + (first_token + token) * plan.layout.stored_columns + column;
-    for (int64_t c = 0; c < columns; c += 16) std::copy_n(sums + c * tokens + 16 * token, 16, row + c);
+    for (int64_t c = 0; c < columns; c += width) std::copy_n(sums + c * tokens + width * token, width, row + c);
   }
 }
 
-void transposed_pass(std::span<Job> jobs) {
+void transposed_pass(std::span<Job> jobs, bool exact) {
+  constexpr int64_t kLeastShortTokens = 24;  // fewer do not repay the rounding of the weights
   Tasks rows, products;
   int64_t floats = 0;
   for (Job& job : jobs) {
+    job.in_shorts =
+        !exact && job.plan.isa.transposed.short_gemm && job.y.type != Float::f32 && job.tokens >= kLeastShortTokens;
     job.input_offset = floats;
-    job.output_offset = floats + job.tokens * transposed_input_stride(job);
+    job.output_offset =
+        floats + round_up(job.tokens * ceil_div(job.matrix.row_count, kTurnedRows) * input_words(job), 16);
     floats = job.output_offset + job.tokens * job.plan.layout.stored_columns;
     int64_t panels = 0;
     for (const Run& run : job.plan.runs()) panels += ceil_div(run.columns, kFloatPanelColumns);
@@ -357,8 +383,7 @@ void transposed_pass(std::span<Job> jobs) {
   }
   float* memory = reinterpret_cast<float*>(pass_memory(4 * floats));
   rows.run(jobs, [&](const Job& job, int64_t token, Workspace&) {
-    float* row = memory + job.input_offset + token * transposed_input_stride(job);
-    job.plan.isa.to_floats(job.x.at(token), job.x.type, job.matrix.row_count, row);
+    prepare_transposed_input(job, token, memory + job.input_offset);
   });
   products.run(jobs, [&](const Job& job, int64_t task, Workspace& workspace) {
     transposed_task(job, memory + job.input_offset, memory + job.output_offset, task, workspace);
@@ -375,8 +400,8 @@ void multiply(std::span<const Product> products, bool exact) {
   with_threads([&] { in_passes(products, exact, false, multiply_pass); });
 }
 
-void multiply_transposed(std::span<const Product> products) {
-  with_threads([&] { in_passes(products, true, true, transposed_pass); });
+void multiply_transposed(std::span<const Product> products, bool exact) {
+  with_threads([&] { in_passes(products, true, true, [&](std::span<Job> jobs) { transposed_pass(jobs, exact); }); });
 }
 
 }  // namespace packweight

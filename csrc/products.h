@@ -29,8 +29,8 @@ struct DenseProduct {
 
 void multiply_dense(std::span<const DenseProduct> products);
 
-// y = x W, always exact.
-void multiply_transposed(std::span<const Product> products);
+// y = x W. Unless `exact`, both may be rounded to 16-bit integers where y is of 16 bits, whose own rounding is coarser.
+void multiply_transposed(std::span<const Product> products, bool exact);
 
 void dequantize(const Matrix& stack, int64_t experts, const Rows& result);
 void gather_rows(const Matrix& matrix, std::span<const int64_t> rows, const Rows& result);

@@ -35,9 +35,7 @@ def main(argv: list[str] | None = None) -> None:
     if not pieces:
         parser.error(f"{args.text} is too short to train on")
 
-    model = pw.from_pretrained(args.model)
-    if args.format:
-        pw.quantize_model(model, args.format)
+    model = pw.from_pretrained(args.model, format=args.format)
 
     # Expert stacks are parameters rather than layers, so peft finds them through target_parameters.
     packed = {name: weight for name, weight in model.named_parameters() if isinstance(weight, pw.PackedTensor)}

@@ -123,7 +123,7 @@ def test_the_flags_are_the_documented_ones():
 
 
 def test_the_architectures_are_the_documented_ones():
-    rows = table("formats.md", "Family | `general.architecture`")
+    rows = table("models.md", "Family | `general.architecture`")
     assert {name for row in rows for name in quoted(row[1])} == {entry.name for entry in ARCHITECTURES}
 
 

@@ -21,7 +21,7 @@ struct Block {
 
   PW_INLINE Block slice(int index) const { return {bytes, first_lane + index * kLanes, column, span}; }
 
-  PW_INLINE Block afresh() const { return {anew(bytes), first_lane, column, span}; }
+  PW_INLINE Block reloaded() const { return {opaque(bytes), first_lane, column, span}; }
 
   PW_INLINE U32 word(int offset) const { return load<U32>(bytes + kTileRows * offset + 4 * first_lane); }
   // The word that holds byte `index` of the array at `offset`, shifted so that this byte is lowest.
@@ -96,17 +96,23 @@ PW_INLINE U32 add_to_bytes(U32 bytes, int amount) { return U32(U8(bytes) + uint8
 // Codes that reach further than this leave too few bits for activations in a 16-bit sum.
 constexpr int kReachOf16BitSums = 96;
 
-template <int Values, int Size, int Group, int Zero, int Reach, bool Offset = false, bool Paired = false>
+// A block of `values` weights in `bytes`. The other fields are those of CodeShape.
+struct Codes {
+  int values = 0, bytes = 0, group = 32, zero = 0, reach = 0;
+  bool offset = false, paired = false;
+};
+
+template <Codes C>
 struct IntegerCodes {
-  static constexpr int kValues = Values, kBytes = Size, kZero = Zero;
-  static constexpr CodeShape kShape{Group, Zero, Reach, Offset, Paired};
+  static constexpr int kValues = C.values, kBytes = C.bytes, kZero = C.zero;
+  static constexpr CodeShape kShape{C.group, C.zero, C.reach, C.offset, C.paired};
 };
 
 // The zero code that this instruction set wants signed values to be moved to.
 constexpr int zero_for(int reach) { return kUnsignedCodes ? reach : 0; }
 
-template <int Values, int Size, int Group, int Reach, bool Paired = false>
-using SignedCodes = IntegerCodes<Values, Size, Group, zero_for(Reach), Reach, false, Paired>;
+template <Codes C>
+struct SignedCodes : IntegerCodes<Codes{C.values, C.bytes, C.group, zero_for(C.reach), C.reach, false, C.paired}> {};
 
 // Marks a decoder that the loops should give one slice at a time.
 struct NeedsAllRegisters {};

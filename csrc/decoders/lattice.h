@@ -20,7 +20,8 @@ PW_INLINE U32 four_sevens(U32 word) {
 }
 
 template <int Size, int Group, int Reach>
-struct SignedGrid : SignedCodes<256, Size, Group, Reach>, NeedsAllRegisters {
+struct SignedGrid : SignedCodes<Codes{.values = 256, .bytes = Size, .group = Group, .reach = Reach}>,
+                    NeedsAllRegisters {
   static PW_INLINE U32 signed_codes(U32 sizes, U32 signs, int first_sign) {
     return add_to_bytes(negate_where(spread_bits(signs, first_sign), sizes), zero_for(Reach));
   }
@@ -91,7 +92,8 @@ struct IQ3_S : SignedGrid<110, 32, 15> {
 
 // A value is -1, 0 or 1, plus or minus 1/8. In eighths, that is a whole number.
 template <int Size, int Group>
-struct Iq1 : IntegerCodes<256, Size, Group, 9, 9>, NeedsAllRegisters {
+struct Iq1 : IntegerCodes<Codes{.values = 256, .bytes = Size, .group = Group, .zero = 9, .reach = 9}>,
+             NeedsAllRegisters {
   static PW_INLINE Eight point_codes(const Block& b, U32 point, U32 lowered_in_top_bit) {
     const U32 raise = U32(I32(~lowered_in_top_bit) >> 31) & 0x02020202;
     const U32 nibbles = gather(b.span.table, point);

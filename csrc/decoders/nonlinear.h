@@ -14,13 +14,13 @@ constexpr int kFp4Values[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, 
 constexpr ByteTable kFp4Table = byte_table(kFp4Values, zero_for(12));
 
 // d, qs[16]
-struct IQ4_NL : SignedCodes<32, 18, 32, 127> {
+struct IQ4_NL : SignedCodes<Codes{.values = 32, .bytes = 18, .reach = 127}> {
   static PW_INLINE U32 codes(const Block& b, int v) { return lookup(&kIq4Table, b.plane<4, 16>(2, v)); }
   static PW_INLINE F32 scale(const Block& b, int) { return b.half(0); }
 };
 
 // d, scales_h (16 bits), scales_l[4], qs[128]
-struct IQ4_XS : SignedCodes<256, 136, 32, 127> {
+struct IQ4_XS : SignedCodes<Codes{.values = 256, .bytes = 136, .reach = 127}> {
   static PW_INLINE U32 codes(const Block& b, int v) { return lookup(&kIq4Table, b.plane<4, 16>(8, v)); }
   static PW_INLINE F32 scale(const Block& b, int v) {
     const int group = v / 32;
@@ -29,7 +29,7 @@ struct IQ4_XS : SignedCodes<256, 136, 32, 127> {
 };
 
 // e, qs[16]. The scale is 2^(e - 128), which is subnormal below e = 2.
-struct MXFP4 : SignedCodes<32, 17, 32, 12> {
+struct MXFP4 : SignedCodes<Codes{.values = 32, .bytes = 17, .reach = 12}> {
   static PW_INLINE U32 codes(const Block& b, int v) { return lookup(&kFp4Table, b.plane<4, 16>(1, v)); }
   static PW_INLINE F32 scale(const Block& b, int) {
     const I32 e = I32(b.lone_byte(0));
@@ -38,7 +38,7 @@ struct MXFP4 : SignedCodes<32, 17, 32, 12> {
 };
 
 // d[4] as unsigned E4M3, qs[32]
-struct NVFP4 : SignedCodes<64, 36, 16, 12> {
+struct NVFP4 : SignedCodes<Codes{.values = 64, .bytes = 36, .group = 16, .reach = 12}> {
   static PW_INLINE U32 codes(const Block& b, int v) { return lookup(&kFp4Table, b.plane<4, 8>(4, v)); }
   static PW_INLINE F32 scale(const Block& b, int v) {
     const U32 d = b.byte(0, v / 16), bits = d & 127;

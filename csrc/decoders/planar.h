@@ -22,7 +22,10 @@ struct HeaderScales {
 };
 
 template <int Bits, int Group, int Half = 1 << (Bits - 1)>
-struct Uint : IntegerCodes<32, 4 * Bits, Group, Bits == 8 ? zero_for(Half) : Half, Half>, HeaderScales {
+struct Uint
+    : IntegerCodes<Codes{
+          .values = 32, .bytes = 4 * Bits, .group = Group, .zero = Bits == 8 ? zero_for(Half) : Half, .reach = Half}>,
+      HeaderScales {
   static PW_INLINE U32 codes(const Block& b, int v) {
     return add_to_bytes(planar_codes<Bits>(b, v), Uint::kZero - Half);
   }
@@ -33,7 +36,7 @@ struct Uint : IntegerCodes<32, 4 * Bits, Group, Bits == 8 ? zero_for(Half) : Hal
 constexpr int kSmallTableReach = kSums16 ? 64 : 127, kLargeTableReach = kSums16 ? 90 : 127;
 
 template <int Bits>
-struct Table : SignedCodes<32, 4 * Bits, 32, kSmallTableReach>, HeaderScales {
+struct Table : SignedCodes<Codes{.values = 32, .bytes = 4 * Bits, .reach = kSmallTableReach}>, HeaderScales {
   static PW_INLINE U32 codes(const Block& b, int v) { return lookup(b.span.table, planar_codes<Bits>(b, v)); }
 };
 
@@ -50,9 +53,11 @@ PW_INLINE U32 long_lookup(const uint8_t* table, U32 indices) {
 
 // The table holds all first values, then all second ones.
 template <int Bits, int Entries = 1 << 2 * Bits>
-struct Pair : SignedCodes<64, 8 * Bits, 32, Bits == 2 ? kSmallTableReach : kLargeTableReach, true>,
-              HeaderScales,
-              NeedsAllRegisters {
+struct Pair
+    : SignedCodes<Codes{
+          .values = 64, .bytes = 8 * Bits, .reach = Bits == 2 ? kSmallTableReach : kLargeTableReach, .paired = true}>,
+      HeaderScales,
+      NeedsAllRegisters {
   static PW_INLINE U32 codes(const Block& b, int v) {
     const U32 indices = planar_codes<2 * Bits>(b, v / 8 * 4);
     const uint8_t* table = b.span.table + v / 4 % 2 * Entries;
@@ -66,7 +71,9 @@ struct Pair : SignedCodes<64, 8 * Bits, 32, Bits == 2 ? kSmallTableReach : kLarg
 };
 
 // A 256-entry grid in which bits 6 and 7 negate the first and second value. Its table holds one quadrant's sizes.
-struct MirroredPair : SignedCodes<64, 32, 32, kLargeTableReach, true>, HeaderScales, NeedsAllRegisters {
+struct MirroredPair : SignedCodes<Codes{.values = 64, .bytes = 32, .reach = kLargeTableReach, .paired = true}>,
+                      HeaderScales,
+                      NeedsAllRegisters {
   static PW_INLINE Eight sizes(const Block& b, int v) {
     const U32 indices = b.word(v / 2) & 0x3f3f3f3f;
     return {long_lookup<64>(b.span.table, indices), long_lookup<64>(b.span.table + 64, indices)};

@@ -143,7 +143,7 @@ void round_groups(const float* values, int64_t count, CodeShape shape, uint8_t* 
     const F32 float_sums = to_float(total(sums)) * scales;
     for (int group = 0; group < smaller<int64_t>(left, kLanes); ++group) {
       std::memcpy(out[group].codes, reinterpret_cast<const char*>(codes) + group * Group, Group);
-      out[group].facts = {scales[group], starts[group], float_sums[group]};
+      out[group].scaling = {scales[group], starts[group], float_sums[group]};
     }
   }
 }

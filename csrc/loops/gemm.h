@@ -14,7 +14,7 @@ __attribute__((noinline)) void integer_batch(const PanelGroup<Group>* panel, int
     const auto token = [&](int t) -> auto& { return *reinterpret_cast<const RoundedGroup<Group>*>(x + t * x_stride); };
     GroupSum<FullBytes> partial[Tokens][kSlices];
     PW_UNROLL for (int t = 0; t < Tokens; ++t) {
-      PW_UNROLL for (int slice = 0; slice < kSlices; ++slice) partial[t][slice].start(token(t).facts, Zero);
+      PW_UNROLL for (int slice = 0; slice < kSlices; ++slice) partial[t][slice].start(token(t).scaling, Zero);
     }
     PW_UNROLL for (int i = 0; i < Group / 4; ++i) {
       PW_UNROLL for (int t = 0; t < Tokens; ++t) {
@@ -23,10 +23,10 @@ __attribute__((noinline)) void integer_batch(const PanelGroup<Group>* panel, int
       }
     }
     PW_UNROLL for (int t = 0; t < Tokens; ++t) {
-      const GroupFacts& facts = token(t).facts;
+      const GroupScale& scaling = token(t).scaling;
       PW_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
-        F32 sum = fma(partial[t][slice].value(), panel->scale[slice] * facts.scale, sums[t * kSlices + slice]);
-        if constexpr (Offset) sum = fma(panel->offset[slice], splat(facts.sum), sum);
+        F32 sum = fma(partial[t][slice].value(), panel->scale[slice] * scaling.scale, sums[t * kSlices + slice]);
+        if constexpr (Offset) sum = fma(panel->offset[slice], splat(scaling.sum), sum);
         sums[t * kSlices + slice] = sum;
       }
     }

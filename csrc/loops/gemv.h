@@ -12,7 +12,7 @@ constexpr Streams kStreams = kLanes == 16 ? Streams{2, 1536} : Streams{4, 256};
 template <int Group>
 struct RoundedGroup {
   uint32_t codes[Group / 4];
-  GroupFacts facts;
+  GroupScale scaling;
 };
 
 // The exact sum of a group's (code - zero) * activation.
@@ -20,7 +20,7 @@ template <bool FullBytes>
 struct GroupSum {
   Sum sum;
 
-  PW_INLINE void start(const GroupFacts& facts, bool has_zero) { sum = Sum(splat(has_zero ? facts.start : 0)); }
+  PW_INLINE void start(const GroupScale& scaling, bool has_zero) { sum = Sum(splat(has_zero ? scaling.start : 0)); }
   PW_INLINE void add(U32 codes, U32 x) { sum = dot(sum, codes, x); }
   PW_INLINE F32 value() const { return to_float(total(sum)); }
 };
@@ -29,7 +29,7 @@ template <>
 struct GroupSum<true> {
   I32 sum;
 
-  PW_INLINE void start(const GroupFacts& facts, bool has_zero) { sum = I32(splat(has_zero ? facts.start : 0)); }
+  PW_INLINE void start(const GroupScale& scaling, bool has_zero) { sum = I32(splat(has_zero ? scaling.start : 0)); }
   PW_INLINE void add(auto codes, U32 x) { sum = wide_dot(sum, codes, x); }
   PW_INLINE F32 value() const { return to_float(sum); }
 };
@@ -84,10 +84,10 @@ struct BlockTotal {
   PW_INLINE void start(F32 before) { sum = before; }
   PW_INLINE F32 after(const Block&, F32) const { return sum; }
 
-  PW_INLINE void add(const Block& block, int v, auto group, const GroupFacts& facts) {
+  PW_INLINE void add(const Block& block, int v, auto group, const GroupScale& scaling) {
     const F32 scale = D::scale(block, v);
-    sum = fma(group.value(), scale * facts.scale, sum);
-    if constexpr (D::kShape.offset) sum = fma(centred_offset<D>(block, v, scale), splat(facts.sum), sum);
+    sum = fma(group.value(), scale * scaling.scale, sum);
+    if constexpr (D::kShape.offset) sum = fma(centred_offset<D>(block, v, scale), splat(scaling.sum), sum);
   }
 };
 
@@ -105,12 +105,12 @@ struct BlockTotal<D> {
     return sum;
   }
 
-  PW_INLINE void add(const Block& block, int v, auto group, const GroupFacts& facts) {
+  PW_INLINE void add(const Block& block, int v, auto group, const GroupScale& scaling) {
     const int g = v / D::kShape.group;
     const I16 scales = I16(repeat_byte(D::scales(block, g / 4 * 4), g % 4)) >> 8;
-    scaled = fma(to_float(total(group.sum, scales)), splat(facts.scale), scaled);
+    scaled = fma(to_float(total(group.sum, scales)), splat(scaling.scale), scaled);
     if constexpr (D::kShape.offset) {
-      minima = fma(to_float(I32(repeat_byte(D::minima(block, g / 4 * 4), g % 4))), splat(facts.sum), minima);
+      minima = fma(to_float(I32(repeat_byte(D::minima(block, g / 4 * 4), g % 4))), splat(scaling.sum), minima);
     }
   }
 };
@@ -119,9 +119,9 @@ template <class D, int Group>
 PW_INLINE void add_group(const Block& block, int v, const RoundedGroup<Group>& x, BlockTotal<D>* totals) {
   // Where a decoder has sizes and signs apart, the signs go to the activations, and no zero code is needed.
   constexpr bool kSignsApart = requires { D::signs(block, v); };
-  const Block codes = D::kValues > 64 ? block.afresh() : block;
+  const Block codes = D::kValues > 64 ? block.reloaded() : block;
   GroupSum<fills_bytes(D::kShape)> sums[kJointSlices<D>];
-  PW_UNROLL for (auto& sum : sums) sum.start(x.facts, D::kZero && !kSignsApart);
+  PW_UNROLL for (auto& sum : sums) sum.start(x.scaling, D::kZero && !kSignsApart);
   PW_UNROLL for (int step = 0; step < Group / 8; ++step) {
     // Where a word's high nibbles are 16 values on, taking them next frees its register.
     const int i = D::kValues == 32 && Group == 32 ? step / 2 + step % 2 * 2 : step;
@@ -139,7 +139,7 @@ PW_INLINE void add_group(const Block& block, int v, const RoundedGroup<Group>& x
     }
   }
   PW_UNROLL for (int slice = 0; slice < kJointSlices<D>; ++slice) totals[slice].add(block.slice(slice), v, sums[slice],
-                                                                                    x.facts);
+                                                                                    x.scaling);
 }
 
 template <class D>
@@ -150,7 +150,7 @@ void integer_gemv(const Span* spans, const void* activations, float* sums) {
       spans, sums, [&](const Block& block, uint64_t done, F32* own, auto prefetch) PW_INLINE_LAMBDA {
         for (int turn = 0; turn < rolled(kTurns); ++turn) {
           const int slice = turn * kJointSlices<D>;
-          const auto* groups = anew(x + done / kGroup);
+          const auto* groups = opaque(x + done / kGroup);
           BlockTotal<D> joint[kJointSlices<D>];
           PW_UNROLL for (int i = 0; i < kJointSlices<D>; ++i) joint[i].start(own[slice + i]);
           PW_UNROLL for (int group = 0; group < kGroups; ++group) {
@@ -170,7 +170,7 @@ void float_gemv(const Span* spans, const void* activations, float* sums) {
       spans, sums, [&](const Block& block, int64_t done, F32* own, auto prefetch) PW_INLINE_LAMBDA {
         for (int slice = 0; slice < rolled(kSlices); ++slice) {
           F32 chains[4] = {own[slice]};  // enough independent sums to hide the latency of an FMA
-          const float* inputs = anew(x + done);
+          const float* inputs = opaque(x + done);
           prefetch(slice);
           PW_UNROLL for (int v = 0; v < D::kValues; ++v) {
             chains[v % 4] = fma(D::value(block.slice(slice), v), splat(inputs[v]), chains[v % 4]);

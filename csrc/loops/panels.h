@@ -25,7 +25,7 @@ void unpack_integers(const Span& given, bool for_gemm, void* result) {
       const Block block{bytes, slice * kLanes, span.column + done, span};
       PW_UNROLL for (int group = 0; group < kGroups; ++group) {
         const int v = group * kGroup;
-        const Block source = kGroups > 2 ? block.afresh() : block;
+        const Block source = kGroups > 2 ? block.reloaded() : block;
         Eight codes[kGroup / 8];  // all loads come before the stores, which might alias them
         PW_UNROLL for (int i = 0; i < kGroup / 8; ++i) codes[i] = eight_codes<D>(source, v + 8 * i);
         const F32 scale = D::scale(block, v);
@@ -54,7 +54,13 @@ void unpack_floats(const Span& source, bool, void* result) {
   }
 }
 
-template <int Group, Lookup How>
+// Where there are permutes, two of them are several times faster than a gather.
+PW_INLINE F32 one_of_sixteen(const float* values, U32 indices) {
+  if constexpr (kLanes < 8) return F32(gather(values, indices));
+  return indices & 8 ? one_of_eight(values + 8, indices) : one_of_eight(values, indices);
+}
+
+template <int Group, Lookup How, bool Sixteen = false>
 void expand_codes(const void* source, int64_t codes, CodeShape shape, const float* table, const Span& span,
                   F32* result) {
   constexpr int kPerCode = How == Lookup::pair ? 2 : 1;
@@ -72,6 +78,8 @@ void expand_codes(const void* source, int64_t codes, CodeShape shape, const floa
         PW_UNROLL for (int byte = 0; byte < 4; ++byte) {
           if constexpr (How == Lookup::none) {
             out[byte * kSlices] = to_float(I32(four << (24 - 8 * byte)) >> 24) * scale + offset;
+          } else if constexpr (Sixteen) {
+            out[byte * kSlices] = one_of_sixteen(table, four >> 8 * byte & 15) * scale;
           } else {
             PW_UNROLL for (int part = 0; part < kPerCode; ++part) {
               out[(byte * kPerCode + part) * kSlices] =
@@ -86,8 +94,9 @@ void expand_codes(const void* source, int64_t codes, CodeShape shape, const floa
 
 void expand(const void* panel, int64_t codes, CodeShape shape, Lookup lookup, const float* table, const Span& span,
             Float rounding, float* result) {
+  const auto single = shape.reach == 8 ? expand_codes<32, Lookup::single, true> : expand_codes<32, Lookup::single>;
   const auto loop = lookup == Lookup::pair     ? expand_codes<32, Lookup::pair>
-                    : lookup == Lookup::single ? expand_codes<32, Lookup::single>
+                    : lookup == Lookup::single ? single
                     : shape.group == 32        ? expand_codes<32, Lookup::none>
                                                : expand_codes<16, Lookup::none>;
   F32* values = reinterpret_cast<F32*>(result);

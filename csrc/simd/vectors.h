@@ -47,7 +47,7 @@ PW_INLINE int rolled(int bound) {
 
 // The same address, but the compiler cannot tell. It then reads a value again where it would have kept and spilled it.
 template <class T>
-PW_INLINE T* anew(T* address) {
+PW_INLINE T* opaque(T* address) {
   asm volatile("" : "+r"(address));
   return address;
 }

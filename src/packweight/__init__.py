@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from packweight.errors import PackweightError as PackweightError
 from packweight.integrations import registration as _registration
+from packweight.version import __version__ as __version__
 
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getattr__
     from packweight.api.loading import from_pretrained as from_pretrained
@@ -24,8 +25,6 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getatt
     from packweight.tensor import PackedTensor as PackedTensor
     from packweight.tensor import grouped_linear as grouped_linear
     from packweight.tensor import quantize as quantize
-
-__version__ = "0.1.0"
 
 # Each public name is imported at first use, so that the command line starts without torch or transformers.
 _HOMES = {

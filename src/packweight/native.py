@@ -9,6 +9,7 @@ from types import ModuleType
 
 import torch
 
+from packweight import upstream
 from packweight.errors import PackweightError
 
 _TORCH_LIBRARIES = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
@@ -38,7 +39,7 @@ def _forget_threads(module: ModuleType) -> None:
 def _torch_function(name: str) -> int:
     paths = [Path(torch.__file__).parent / "lib" / library for library in _TORCH_LIBRARIES]
     # Distributions that keep torch's libraries elsewhere still reach them through its extension module.
-    path = next((path for path in paths if path.exists()), torch._C.__file__)
+    path = next((path for path in paths if path.exists()), upstream.EXTENSION_FILE)
     try:
         return ctypes.cast(getattr(ctypes.CDLL(str(path)), name), ctypes.c_void_p).value or 0
     except (OSError, AttributeError) as error:

@@ -1,8 +1,11 @@
 """What a released version stored must open for ever."""
 
+import shutil
+
 import pytest
 import torch
 from support import DATA, relative_error
+from transformers import AutoModelForCausalLM
 
 import packweight as pw
 
@@ -22,3 +25,18 @@ def test_pickles_and_the_higgs_extension_keep_their_values(stored, name):
     assert isinstance(weight, torch.nn.Parameter) == (name == "parameter")
     dense = weight.dequantize(torch.float32).double()
     assert relative_error(dense @ torch.arange(dense.shape[-1], dtype=torch.float64).cos(), row_sums) < 1e-6
+
+
+@pytest.mark.usefixtures("exact")
+def test_a_folder_in_our_own_layout_keeps_its_logits():
+    expected = torch.load(RELEASED / "own_layout_logits.pt", weights_only=True)
+    for load in (pw.from_pretrained, AutoModelForCausalLM.from_pretrained):
+        assert relative_error(load(RELEASED / "own_layout")(torch.arange(3, 11)[None]).logits, expected) < 1e-5
+
+
+def test_a_later_version_of_our_layout_is_refused(tmp_path):
+    config = shutil.copytree(RELEASED / "own_layout", tmp_path / "later") / "config.json"
+    config.write_text(config.read_text().replace('"version": 1', '"version": 2'))
+    for load in (pw.load, pw.from_pretrained, AutoModelForCausalLM.from_pretrained):
+        with pytest.raises(pw.PackweightError, match=r"version 2 .* upgrade packweight"):
+            load(config.parent)

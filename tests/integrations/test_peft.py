@@ -230,6 +230,20 @@ def test_merging_keeps_other_kinds_of_update(changes, safe_merge):
     )
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_trained_tokens_act_and_learn_as_on_a_dense_table(model_type):
+    base, results = packed_model(model_type, tie_word_embeddings=True), []
+    for each in (dense_twin(base), base):
+        torch.manual_seed(0)
+        model = get_peft_model(each, lora(model_type, target_modules=["v_proj"], trainable_token_indices=[0, 9, 5]))
+        (rows,) = (weight for name, weight in model.named_parameters() if "tokens_delta" in name)
+        rows.data *= -1
+        ids = torch.tensor([[0, 5, 7, 9, 5, 0, 3]])
+        (output := model(input_ids=ids, labels=ids)).loss.backward()
+        results.append((output.logits, rows.grad))
+    assert all(relative_error(ours, theirs) < 1e-5 for theirs, ours in zip(*results, strict=True))
+
+
 def test_tied_layers_unmerge_exactly():
     model = get_peft_model(packed_model("llama", tie_word_embeddings=True), lora("llama"))
     before = logits(model)

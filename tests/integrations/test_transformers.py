@@ -149,6 +149,7 @@ def test_the_import_may_come_first_and_imports_nothing(saved):
         "print(model.is_loaded_in_4bit, model.num_parameters())",
     )
     assert result.stdout == f"True {sum(each.numel() for each in saved[1]['q4_k_m'].parameters())}\n", result.stderr
+    assert "Traceback" not in result.stderr  # nor while Python exits
 
 
 @pytest.mark.usefixtures("bitsandbytes_as_reference")

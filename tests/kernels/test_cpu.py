@@ -92,6 +92,30 @@ def test_any_shape(kind, rows, columns, tokens):
     assert relative_error(cpu.linear(grad, matrix, None, True), grad.double() @ weight.double()) < 1e-5
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["q4_k", "nf4", "bf16", "higgs4_p2", "exl2"])
+def test_16_bit_gradients_lose_little_beyond_their_own_rounding(kind, dtype):
+    matrix = cpu.arrange(random_matrix(kind, (301, columns_for(kind, 288))), True)
+    grad = torch.randn(67, 301)
+    grad[0], grad[1, 5], grad[2, 1:] = 1, 300, 0
+    if dtype == torch.bfloat16:  # their squares are outside float32's range
+        grad[3:5] *= torch.tensor([[1e-30], [1e30]])
+    grad = grad.to(dtype)
+    expected = grad.double() @ decode(matrix).double()
+    for got, row in zip(cpu.linear(grad, matrix, None, True), expected, strict=True):
+        assert (got - row).norm() < (row.to(dtype) - row).norm() + 3e-4 * row.norm()
+    with pw.precision("exact"):
+        assert torch.equal(cpu.linear(grad, matrix, None, True), cpu.linear(grad.float(), matrix, None, True).to(dtype))
+
+
+def test_16_bit_gradients_cannot_overflow_and_keep_zeros_and_non_finite_values():
+    matrix = pw.quantize(torch.full((256, 32), -2.0), "f16").parts[0]
+    grad = torch.ones(40, 256, dtype=torch.float16)
+    grad[1], grad[2, 7], grad[3, 200] = 0, torch.inf, torch.nan
+    got = cpu.linear(grad, matrix, None, True)
+    assert (got[4:] == -512).all() and (got[1] == 0).all() and not got[2:4].isfinite().any()
+
+
 def test_long_inputs_take_several_passes():
     matrix = random_matrix("q4_0", (20, 8192))
     weight, grad = decode(matrix), torch.randn(1100, 20)

@@ -11,9 +11,8 @@ from tiny_models import character_tokenizer, packed_formats, tiny_model
 
 import packweight as pw
 from packweight.architectures.table import ARCHITECTURES
-from packweight.checkpoints.source import open_checkpoint
 from packweight.formats.registry import FORMATS
-from packweight.quantizer.convert import load_quantized, quantize_checkpoint
+from packweight.quantizer.convert import quantize_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -55,7 +54,7 @@ def test_qwen35_is_packed_in_the_files_order_where_blocks_span_heads(tmp_path):
 @pytest.mark.parametrize("format", ["q4_0", "nf4"])
 def test_quantizing_while_loading_gives_the_same_model(format, tmp_path):
     packed, *_ = both_routes(random_model("gemma4_text"), format, tmp_path, "x.gguf" if format == "q4_0" else "x")
-    loaded = load_quantized(open_checkpoint(tmp_path / "source"), format, None, torch.float32, "cpu")
+    loaded = pw.from_pretrained(tmp_path / "source", format=format)
     assert packed_formats(loaded) == packed_formats(packed)
     assert torch.equal(outputs(loaded), outputs(packed))
 

@@ -107,6 +107,7 @@ def folders(tmp_path_factory):
     extended = tmp_path_factory.mktemp("extended")
     pw.save(pw.quantize_model(tiny_model("qwen3_moe"), "higgs4"), extended, extended=True)
     return {
+        "own": DATA / "released/own_layout",
         "bitsandbytes": DATA / "bnb4/models/llama_nf4_nested",
         "chatglm": DATA / "chatglm/models/chatglm2_int4_mha",
         "exl2": DATA / "exl2/models/qwen3_moe",
@@ -127,7 +128,7 @@ def damage_folder(rng, source, target, share_of_configs, one_layer):
             config[settings] = damage_json(rng, config[settings])
         else:
             config = damage_json(rng, config)
-    elif "quant_state" in name:
+    elif "quant_state" in name or f"{name}.rows.0" in tensors:
         state = damage_json(rng, json.loads(tensors[name].numpy().tobytes()))
         tensors[name] = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
     elif rng.random() < 0.1:
@@ -141,7 +142,7 @@ def damage_folder(rng, source, target, share_of_configs, one_layer):
     return target
 
 
-@pytest.mark.parametrize("kind", ["bitsandbytes", "chatglm", "exl2", "higgs", "extended higgs"])
+@pytest.mark.parametrize("kind", ["bitsandbytes", "chatglm", "exl2", "higgs", "extended higgs", "own"])
 def test_layers(kind, folders, tmp_path):
     fuzz(70, lambda rng: use_state(damage_folder(rng, folders[kind], tmp_path, 0.3, one_layer=True)))
 

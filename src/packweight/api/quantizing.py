@@ -47,10 +47,10 @@ def quantize_model(
     Example:
         >>> model = pw.quantize_model(pw.from_pretrained("./model"), "nf4", skip="layers.0")
     """
-    given = {"bits": bits, "importance": importance, **options}
-    text = {"calibration": calibration, "calibration_tokens": calibration_tokens, "tokenizer": tokenizer, "seed": seed}
+    given: dict[str, Any] = {"bits": bits, "importance": importance, "skip": skip, **options}
+    given |= {"calibration": calibration, "calibration_tokens": calibration_tokens, "tokenizer": tokenizer}
     try:
-        return in_place.quantize_model(model, format, skip=skip, **text, **given)
+        return in_place.quantize_model(model, format, seed=seed, **given)
     finally:  # the model runs with the weights that it then has
         if isinstance(model, nn.Module):
             adopt(model)

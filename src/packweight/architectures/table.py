@@ -330,9 +330,17 @@ def register_architecture(
 ) -> None:
     """Reads GGUF files whose `general.architecture` is `name` as the transformers `model_type`.
 
-    They are converted like those of the listed architecture `like`: "llama" where llama.cpp permutes the rows of Q and
-    K, "qwen3" where it does not. `tensors` adds module names, as in `{"model.layers.{}.mlp.fc1": "blk.{}.ffn_up"}`,
-    and `keys` adds config attributes, as in `{"norm_eps": "attention.layer_norm_epsilon"}`. None removes a line.
+    Args:
+        name: The file's `general.architecture`.
+        model_type: transformers' name for it.
+        like: The listed architecture that is converted alike: "llama" where llama.cpp permutes the rows of Q and K,
+            and "qwen3" where it does not.
+        tensors: Further module names, with their GGUF names. None removes a line.
+        keys: Further config attributes, as in `{"norm_eps": "attention.layer_norm_epsilon"}`. None removes a line.
+
+    Example:
+        >>> names = {"model.layers.{}.post_attention_layernorm": "blk.{}.post_attention_norm"}
+        >>> pw.register_architecture("my_model", "seed_oss", like="qwen3", tensors=names)
     """
     if not isinstance(name, str) or not isinstance(model_type, str):
         raise PackweightError(f"an architecture's name and model_type are strings, not {name!r} and {model_type!r}")

@@ -12,6 +12,7 @@ from packweight.benchmarks.timing import settle
 from packweight.errors import PackweightError
 
 Call = Callable[..., Any]
+WITHOUT_PEER = "; pass --alone to measure without it"
 
 
 def has_llama_cpp() -> bool:
@@ -35,7 +36,7 @@ def _serve(pipe: Connection, factory: Callable[[], object]) -> None:
 
 
 @contextlib.contextmanager
-def in_child(factory: Callable[[], object]) -> Iterator[Call]:
+def in_child(factory: Callable[[], object], name: str = "llama.cpp", advice: str = WITHOUT_PEER) -> Iterator[Call]:
     """Yields `call(method, *arguments)` for `factory()`. When a call returns, the child's threads are idle."""
     context = multiprocessing.get_context("spawn")
     pipe, far_end = context.Pipe()
@@ -51,7 +52,7 @@ def in_child(factory: Callable[[], object]) -> Iterator[Call]:
             process.join()
             result, failure = None, f"its process ended with status {process.exitcode}"
         if failure is not None:
-            raise PackweightError(f"llama.cpp failed: {failure}; pass --alone to measure without it")
+            raise PackweightError(f"{name} failed: {failure}{advice}")
         return result
 
     try:

@@ -40,7 +40,7 @@ class LlamaSide:
         self._filled = False
         self._feed(0, 2)  # the first pass touches every page of the weights
 
-    def facts(self) -> dict[str, object]:
+    def description(self) -> dict[str, object]:
         return {"version": self._api.__version__, "load_seconds": self._load_seconds, "peak_memory": peak_memory()}
 
     def prompt_seconds(self) -> float:

@@ -103,13 +103,13 @@ def measure_model(
     factory = functools.partial(LlamaSide, str(peer_file), torch.get_num_threads(), work)
     with in_child(factory) if peer_file else contextlib.nullcontext() as peer:
         if peer:
-            peer("facts")  # it loads now, rather than while our side is timed
+            peer("description")  # it loads now, rather than while our side is timed
         for done, (stage, method, tokens) in enumerate(stages):
             if tokens:
                 report(f"timing {stage}", done, len(stages))
                 theirs = functools.partial(peer, method) if peer else None
                 result[stage] = asdict(compare(tokens, getattr(ours, method), theirs, rounds))
-        result["peer"] = {"file": peer_file, **peer("facts")} if peer else None
+        result["peer"] = {"file": peer_file, **peer("description")} if peer else None
     result["peak_memory"] = peak_memory()  # before the bandwidth test adds its buffer
     bandwidth = cpu_limits()["bandwidth"] if model.device.type == "cpu" else None
     step = bytes_per_step(model, work)

@@ -101,7 +101,7 @@ def to_stored(parts: Sequence[PackedMatrix], shape: Sequence[int], keep_nesting:
     kinds = sorted({f"{part.layout.format} from {part.layout.rounding}" for part in parts})
     if len(kinds) > 1:
         raise PackweightError(f"one bitsandbytes weight cannot join {' and '.join(kinds)}; quantize its rows alike")
-    step, facts = min(part.layout.scale_step for part in parts), first.origin_facts()
+    step, origin = min(part.layout.scale_step for part in parts), first.origin_fields()
 
     def by_step(fields: list[Tensor]) -> Tensor:
         """From evenly spaced values in each row of each part, one for each `step` values of the flat weight."""
@@ -109,21 +109,21 @@ def to_stored(parts: Sequence[PackedMatrix], shape: Sequence[int], keep_nesting:
         return torch.cat(widened, dim=-2).flatten()[: ceil_div(count, step)]
 
     scales = by_step([_decoded_scales(part) for part in parts])
-    blocksize = facts.get("blocksize", step)
+    blocksize = origin.get("blocksize", step)
     while (absmax := _collapse(scales, blocksize // step)) is None:
         blocksize //= 2
     nesting = None
     if keep_nesting and all(part.layout.scales == "nested" for part in parts):
         offsets, factors, codes = (by_step(list(field)) for field in zip(*map(_nested_fields, parts), strict=True))
         tables = torch.cat([part.section("nested_map").reshape(-1, NESTED_MAP_SIZE) for part in parts])
-        run = facts.get("nested", NESTED_BLOCK_SIZE)
+        run = origin.get("nested", NESTED_BLOCK_SIZE)
         block_codes, run_factors = _collapse(codes, blocksize // step), _collapse(factors, run * blocksize // step)
         one_nesting = (offsets == offsets[0]).all() and (tables == tables[0]).all()
         if one_nesting and block_codes is not None and run_factors is not None:
             absmax, nesting = block_codes, Nesting(tables[0].clone(), run_factors, offsets[0], run)
     data = torch.cat([nibbles.from_planar(part.rows[..., part.layout.header_bytes :]) for part in parts], dim=-2)
     data = data.flatten()[: ceil_div(count, 2)]
-    storage = facts.get("storage", "uint8")
+    storage = origin.get("storage", "uint8")
     if len(data) % getattr(torch, storage).itemsize:
         storage = "uint8"
     dtype = planar.FLOAT_TYPES[first.rounding]
@@ -239,11 +239,11 @@ class BitsandbytesFormat(Format):
     encoder = encode
 
     def encode_like(self, weight: Tensor, old: PackedMatrix) -> PackedMatrix:
-        layout, facts = old.layout, old.layout.origin_facts()
-        options = {"blocksize": facts.get("blocksize", layout.scale_step), "nested": layout.scales == "nested"}
+        layout, origin = old.layout, old.layout.origin_fields()
+        options = {"blocksize": origin.get("blocksize", layout.scale_step), "nested": layout.scales == "nested"}
         new = self.encode(in_scale_type(weight, layout.rounding), **options)
-        storage = {"storage": facts["storage"]} if "storage" in facts else {}
-        return replace(new, layout=replace(new.layout, origin=json.dumps(new.layout.origin_facts() | storage)))
+        storage = {"storage": origin["storage"]} if "storage" in origin else {}
+        return replace(new, layout=replace(new.layout, origin=json.dumps(new.layout.origin_fields() | storage)))
 
     def nbytes(self, shape: Shape, options: Options) -> int:
         count, scale_bytes = math.prod(shape), 1 if options.get("nested", self.name == "nf4") else 4

@@ -55,7 +55,7 @@ class Layout:
     spare_columns: int = 0  # `ordered` only: the order goes on to this many further inputs, which are zeros
     mixed_bytes: int = 0  # `mixed` only: the room for codes in a row; the runs may need less
     tiled: bool = False  # see tiling.py
-    origin: str = "{}"  # JSON with facts that only the format's writer needs
+    origin: str = "{}"  # JSON with what only the format's writer needs
 
     def __post_init__(self) -> None:
         planar = self.codes in PLANAR_BLOCKS
@@ -139,7 +139,7 @@ class Layout:
         """The form in which a layout passes through registered operators and pickles."""
         return json.dumps(asdict(self), separators=(",", ":"))
 
-    def origin_facts(self) -> dict[str, Any]:
+    def origin_fields(self) -> dict[str, Any]:
         return json.loads(self.origin)
 
 

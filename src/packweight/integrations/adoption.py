@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from packweight import upstream
 from packweight.integrations import distributed
 from packweight.integrations.methods import PackedFootprint, SavePretrained
 from packweight.integrations.peft import support_adapters
@@ -35,7 +36,7 @@ def _sizes(model: nn.Module) -> Counter[tuple[str, int]]:
     """How many values there are of each format and rounded number of bits."""
     sizes: Counter[tuple[str, int]] = Counter()
     for parameter in model.parameters():
-        weight = getattr(parameter, "_local_tensor", parameter)
+        weight = upstream.local_tensor(parameter)
         if isinstance(weight, PackedTensor) and weight.numel():
             sizes[weight.parts[0].layout.format, round(8 * weight.nbytes / weight.numel())] += weight.numel()
     return sizes

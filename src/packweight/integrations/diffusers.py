@@ -72,9 +72,10 @@ class PackweightQuantizer(DiffusersQuantizer):
         return adopt(model)
 
     def _dequantize(self, model: Any) -> Any:
-        from packweight import dequantize_model
+        from packweight.integrations.adoption import adopt
+        from packweight.quantizer.in_place import dequantize_model
 
-        return dequantize_model(model)
+        return adopt(dequantize_model(model))
 
 
 def _stored_parameters(checkpoint: "FolderCheckpoint") -> "Stored":

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.models.equip import memory_footprint
 from packweight.models.parameters import is_packed_share
@@ -36,7 +37,7 @@ class SavePretrained(StandIn):
         given = inspect.signature(stock).bind(*arguments, **options).arguments
         given |= given.pop("kwargs", {})
         state = given.get("state_dict")
-        only_adapters = not hasattr(model, "save_config") and getattr(model, "_hf_peft_config_loaded", False)
+        only_adapters = not hasattr(model, "save_config") and upstream.has_own_adapters(model)
         if only_adapters or not any(map(is_packed_share, (state or model.state_dict()).values())):
             adopt(model)  # or it may call itself quantized
             return stock(*arguments, **options)

@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-import torch
-
+from packweight import upstream
 from packweight.errors import PackweightError
 
 _exact: ContextVar[bool | None] = ContextVar("packweight_exact", default=None)
 # Autograd's threads get no context variables from the caller of `backward`, but they do get the dispatch keys that it
 # excludes. No tensor has this key, so excluding it does nothing else.
-_MARK = torch._C._dispatch_key_parse("TESTING_ONLY_GenericMode")
+_MARK = upstream.dispatch_key("TESTING_ONLY_GenericMode")
 
 
 def is_exact() -> bool:
     exact = _exact.get()
     if exact is None:
-        return torch._C._current_graph_task_id() >= 0 and torch._C._dispatch_tls_is_dispatch_key_excluded(_MARK)
+        return upstream.is_in_backward() and upstream.is_dispatch_key_excluded(_MARK)
     return exact
 
 
@@ -26,13 +25,20 @@ def precision(mode: str) -> Iterator[None]:
     """Within the block, "exact" keeps activations as they are; "fast", the default, rounds them.
 
     It holds on this thread, and for a backward pass that the block starts, on whichever threads that runs.
+
+    Args:
+        mode: "exact" or "fast".
+
+    Example:
+        >>> with pw.precision("exact"):
+        ...     logits = model(torch.tensor([[1]])).logits
     """
     if mode not in ("exact", "fast"):
         raise PackweightError(f"unknown precision {mode!r}; use 'exact' or 'fast'")
     outer, token = is_exact(), _exact.set(mode == "exact")
-    torch._C._dispatch_tls_set_dispatch_key_excluded(_MARK, mode == "exact")
+    upstream.exclude_dispatch_key(_MARK, mode == "exact")
     try:
         yield
     finally:
         _exact.reset(token)
-        torch._C._dispatch_tls_set_dispatch_key_excluded(_MARK, outer)
+        upstream.exclude_dispatch_key(_MARK, outer)

@@ -48,6 +48,10 @@ def _add_folder(model: Any, fitted: FittedFolder) -> None:
         model.resize_token_embeddings(size, mean_resizing=False)  # the adapter has each new row
     _replace_values(model, fitted.base_values)
     peft.set_peft_model_state_dict(peft.PeftModel(model, fitted.config), fitted.state)
+    for layer in model.modules():  # or peft would copy a dense table for each token
+        trains_rows = isinstance(layer, peft.tuners.trainable_tokens.TrainableTokensLayer)
+        if trains_rows and not isinstance(layer.base_layer.weight, PackedTensor):
+            layer.merge()
 
 
 def _replace_values(model: nn.Module, values: Mapping[str, Tensor]) -> None:

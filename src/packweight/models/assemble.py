@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.kernels.memory import return_freed_memory
 from packweight.models.computed import computed_tensors
@@ -90,7 +91,7 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32, **options: A
     """The model on the meta device."""
     try:
         with torch.device("meta"):
-            model = model_class(config)._from_config(config, dtype=dtype, **options)
+            model = upstream.from_config(model_class(config), config, dtype=dtype, **options)
         # T5's encoder and decoder share their embedding even where the head is distinct: its config always ties.
         shared = {
             copy: source for copy, source in _embeddings(model).items() if copy not in model.all_tied_weights_keys
@@ -122,7 +123,7 @@ def unstored_buffers(skeleton: Any, stored: Collection[str]) -> dict[str, Tensor
 
 def is_disposable(model: Any, name: str) -> bool:
     """Buffers that the model computes for itself, and what its class declares that checkpoints may hold besides."""
-    patterns = [r"rotary_emb\.inv_freq$", *(model._keys_to_ignore_on_load_unexpected or ())]
+    patterns = [r"rotary_emb\.inv_freq$", *upstream.ignored_if_unexpected(model)]
     return any(re.search(pattern, name) for pattern in patterns) or name in dict(model.named_buffers())
 
 
@@ -161,7 +162,7 @@ def _has_kernels(model: Any, place: Place) -> bool:
 
 def _embeddings(model: Any) -> dict[str, str]:
     """The embeddings of an encoder and a decoder, each with the table that it shares when weights are tied."""
-    return {copy: source for copy, source in (model._tied_weights_keys or {}).items() if "embed_tokens" in copy}
+    return {copy: source for copy, source in dict(upstream.tied_weights(model)).items() if "embed_tokens" in copy}
 
 
 def _tie(model: Any, places: dict[str, Place], values: dict[str, Tensor]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.models.placer import assign
 
@@ -52,7 +53,7 @@ def _initialise(model: Any, module: nn.Module, path: str, paths: set[str]) -> No
     """In transformers' order: children first, each by the innermost model around it."""
     if path in paths:
         model = module if hasattr(module, "initialize_weights") else model
-        for name, child in module._modules.items():
+        for name, child in upstream.children_of(module).items():
             if child is not None:
                 _initialise(model, child, f"{path}.{name}".removeprefix("."), paths)
-        model._init_weights(module)
+        upstream.init_weights(model, module)

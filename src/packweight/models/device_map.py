@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.models.equip import memory_footprint
 from packweight.models.placement import Device, resolve_device
@@ -47,13 +48,13 @@ def spread(model: Any, device_map: DeviceMap, max_memory: MaxMemory | None) -> A
     except ValueError as error:
         raise PackweightError(f"{error!s:.300}. Name each of them, or a module above them, in device_map") from error
     first = next((place for place in places.values() if place != "cpu"), "cpu")
-    return dispatch_model(model, places, main_device=first, skip_keys=model._skip_keys_device_placement)
+    return dispatch_model(model, places, main_device=first, skip_keys=upstream.unplaced_inputs(model) or None)
 
 
 def plan_devices(model: Any, strategy: str, max_memory: MaxMemory | None) -> dict[str, Device]:
     from accelerate.utils import get_balanced_memory, infer_auto_device_map
 
-    budgets, whole = _budgets(max_memory), list(model._no_split_modules or ())
+    budgets, whole = _budgets(max_memory), list(upstream.unsplit_modules(model))
     # accelerate would count the memory that the model takes now, and more for layers that come from a disk.
     room_on_cpu = budgets.get("cpu", 0) if max_memory else _UNLIMITED
     with _as_bytes(model):
@@ -84,7 +85,7 @@ def _budgets(max_memory: MaxMemory | None) -> dict[int | str, int]:
 @contextlib.contextmanager
 def _as_bytes(model: nn.Module) -> Iterator[None]:
     """accelerate sizes a parameter by its shape and dtype, so for a moment each is an empty tensor of its bytes."""
-    real = [(module._parameters, dict(module._parameters)) for module in model.modules()]
+    real = [(upstream.parameters_of(module), dict(upstream.parameters_of(module))) for module in model.modules()]
     sized = {
         weight: nn.Parameter(torch.empty(weight.nbytes, dtype=torch.uint8, device="meta"), requires_grad=False)
         for weight in model.parameters()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packweight import upstream
 from packweight.tensor import PackedTensor, grouped_linear
 from packweight.tensor.low_rank import dense_grouped_linear, has_packed_bytes
 
@@ -33,12 +34,14 @@ def observing_experts(block: nn.Module, observe: Callable[..., None]) -> Iterato
     """Tells `observe(stack's name, inputs, outputs, m_sizes, tokens)` of each product; `tokens` is the block's input
     if that is what the stack reads. Dense blocks take this path too."""
     config = block.config
-    vars(block).update(config=config if isinstance(config, _PackedConfig) else _PackedConfig(config), _observe=observe)
+    vars(block).update(
+        config=config if isinstance(config, _PackedConfig) else _PackedConfig(config), packweight_observer=observe
+    )
     try:
         yield
     finally:
         vars(block)["config"] = config
-        del vars(block)["_observe"]
+        del vars(block)["packweight_observer"]
 
 
 class _PackedConfig:
@@ -72,12 +75,12 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
     m_sizes = ids.new_zeros(experts.num_experts).index_add_(0, ids, torch.ones_like(ids))
     x = hidden_states.index_select(0, order // top_k)
     if experts.has_gate:
-        x = experts._apply_gate(_project(experts, "gate_up_proj", x, ids, m_sizes, hidden_states))
+        x = upstream.apply_gate(experts, _project(experts, "gate_up_proj", x, ids, m_sizes, hidden_states))
     else:
         x = experts.act_fn(_project(experts, "up_proj", x, ids, m_sizes, hidden_states))
     x = _project(experts, "down_proj", x, ids, m_sizes)
     if getattr(experts, "has_post_expert_norm", False):
-        x = experts._apply_post_expert_norm(x, ids)
+        x = upstream.apply_post_expert_norm(experts, x, ids)
     # Unlike index_add_, unsorting and summing is deterministic and accumulates in float32.
     x = torch.empty_like(x).index_copy_(0, order, x).unflatten(0, (tokens, top_k))
     return (x * top_k_weights.unsqueeze(-1)).sum(dim=1).to(hidden_states.dtype)
@@ -88,6 +91,6 @@ def _project(experts: Any, name: str, x: Tensor, ids: Tensor, m_sizes: Tensor, t
     if experts.is_transposed:
         weight = weight.transpose(-1, -2)
     y = (grouped_linear if has_packed_bytes(weight) else dense_grouped_linear)(x, weight, m_sizes)
-    if observe := vars(experts).get("_observe"):
+    if observe := vars(experts).get("packweight_observer"):
         observe(name, x, y, m_sizes, tokens)
     return y + getattr(experts, f"{name}_bias").index_select(0, ids) if experts.has_bias else y

@@ -1,12 +1,14 @@
 """Loads a checkpoint into any module, with its weights packed."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from packweight import upstream
 from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.source import Source, open_checkpoint
 from packweight.errors import PackweightError
@@ -135,7 +137,8 @@ def _unstored_buffers(module: nn.Module, places: dict[str, Place], device: Any) 
 
 def _buffers_of_a_twin(module: Any) -> dict[str, Tensor]:
     """transformers and diffusers models can be built again from their config, here without their parameters."""
-    build = getattr(module, "_from_config", None) or getattr(module, "from_config", None)
+    is_transformers = hasattr(module, "base_model_prefix")
+    build = partial(upstream.from_config, module) if is_transformers else getattr(module, "from_config", None)
     if build is None or not hasattr(module, "config"):
         return {}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from packweight import upstream
 from packweight.architectures.projections import pieces_of
 from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
 from packweight.models.parameters import same_values
@@ -46,7 +47,7 @@ def match(module: nn.Module, places: dict[str, Place], stored: dict[str, Tensor]
         for name in group:
             if first is not None and (name not in tensors or same_values(tensors[name], first)):
                 tensors[name] = first
-    ignored = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    ignored = upstream.ignored_if_unexpected(module)
     unexpected = [name for name in state if name not in places and not any(re.search(each, name) for each in ignored)]
     return Match(tensors, [name for name in places if name not in tensors], unexpected, unfit)
 

@@ -89,7 +89,7 @@ def read_origin(path: Path) -> Origin:
 def origin_of(model: nn.Module) -> Origin:
     """A model that another library has loaded is traced by the name in its config, when this is first asked."""
     if _ATTRIBUTE not in vars(model):
-        _traced(getattr(getattr(model, "config", None), "_name_or_path", None)).attach(model)
+        _traced(getattr(getattr(model, "config", None), "name_or_path", None)).attach(model)
     return vars(model)[_ATTRIBUTE]
 
 

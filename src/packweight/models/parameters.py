@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.formats.planar import FLOAT_TYPES
 from packweight.formats.registry import FORMATS
@@ -25,7 +26,7 @@ def pack_floats(matrix: Tensor) -> PackedTensor:
 
 def is_packed_share(tensor: Any) -> bool:
     """Whether it is a packed weight, or a rank's share of one."""
-    return isinstance(getattr(tensor, "_local_tensor", tensor), PackedTensor)
+    return isinstance(upstream.local_tensor(tensor), PackedTensor)
 
 
 def same_values(one: Tensor, other: Tensor) -> bool:

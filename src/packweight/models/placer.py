@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from packweight import upstream
 from packweight.tensor import PackedTensor
 from packweight.tensor.packed import DTYPES
 
@@ -26,8 +27,8 @@ class Place(NamedTuple):
 def find_places(module: nn.Module) -> dict[str, Place]:
     places = {}
     for path, owner in module.named_modules(remove_duplicate=False):
-        for attribute, tensor in (owner._parameters | owner._buffers).items():
-            if tensor is not None and attribute not in owner._non_persistent_buffers_set:
+        for attribute, tensor in (upstream.parameters_of(owner) | upstream.buffers_of(owner)).items():
+            if tensor is not None and attribute not in upstream.unsaved_buffers(owner):
                 places[f"{path}.{attribute}".removeprefix(".")] = Place(owner, attribute, tensor)
     return places
 
@@ -47,7 +48,7 @@ def reshaped(tensor: Tensor, place: Place) -> Tensor:
     """Writers drop or add dimensions of size 1, and flatten the kernels of convolutions."""
     shape = place.tensor.shape
     same_sizes = [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]
-    flattened = isinstance(place.owner, nn.modules.conv._ConvNd) and tensor.shape == (*shape[:1], shape[1:].numel())
+    flattened = isinstance(place.owner, upstream.Convolution) and tensor.shape == (*shape[:1], shape[1:].numel())
     return tensor.reshape(shape) if tensor.shape != shape and (same_sizes or flattened) else tensor
 
 
@@ -62,11 +63,11 @@ def misfit(name: str, tensor: Tensor, place: Place) -> str | None:
 
 def stays_float32(module: Any, name: str, dtype: torch.dtype) -> bool:
     """Whether the module's own library keeps this tensor in float32 when the model computes in `dtype`."""
-    listed = getattr(module, "_keep_in_fp32_modules", None) or ()
-    if not hasattr(module, "_keep_in_fp32_modules_strict"):  # diffusers
+    listed = upstream.kept_in_float32(module)
+    if not hasattr(module, "base_model_prefix"):  # diffusers
         return any(part in name.split(".") for part in listed)
     # transformers lists the modules that overflow in float16, and those that need more than any 16 bits.
-    patterns = [*(module._keep_in_fp32_modules_strict or ()), *(listed if dtype == torch.float16 else ())]
+    patterns = [*upstream.strictly_kept_in_float32(module), *(listed if dtype == torch.float16 else ())]
     return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
 
 

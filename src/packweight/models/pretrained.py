@@ -76,7 +76,7 @@ class StoredModel:
         else:
             model.gguf_keys = cast(GGUFCheckpoint, checkpoint).keys_to_save()
             # Saving tells by this what has changed since, even if the file is gone by then.
-            model._gguf_origin = checkpoint.metadata.get("general.architecture"), stored_config
+            model._packweight_gguf_origin = checkpoint.metadata.get("general.architecture"), stored_config
             origin = Origin(checkpoint.path.absolute(), gguf_keys=model.gguf_keys)
             generation = read_gguf_generation(checkpoint, model.config) if model.can_generate() else None
         if generation is not None:

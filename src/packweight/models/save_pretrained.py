@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from packweight import upstream
 from packweight.checkpoints.folder.companions import companions_in
 from packweight.checkpoints.folder.output import FolderOutput
 from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, SCHEMES
@@ -55,7 +56,7 @@ def _write_as_named(output: FolderOutput, model: Any, state: dict[str, Tensor], 
     else:
         from transformers.dynamic_module_utils import custom_object_save
 
-        if getattr(model, "_auto_class", None):
+        if upstream.auto_class(model):
             custom_object_save(model, output.draft, config=model.config)
         model.config.save_pretrained(output.draft)
         if model.can_generate():

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packweight import upstream
 from packweight.architectures import comfy
 from packweight.checkpoints.folder.companions import TOKENIZER, companions_in
 from packweight.checkpoints.folder.output import FolderOutput
@@ -57,7 +58,7 @@ def save(
         )
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise PackweightError(f"tokenizer= takes what pw.load_tokenizer returns, not a {type(tokenizer).__name__}")
-    source: Any = getattr(model_or_state, "_orig_mod", model_or_state)  # what torch.compile wraps
+    source: Any = upstream.uncompiled(model_or_state)
     state, to_gguf = saved_state(source), Path(path).suffix.lower() == ".gguf"
     output = Output(path) if to_gguf else FolderOutput(path, overwrite=overwrite)
     with guarding_source(output, source, overwrite) as is_own:

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from packweight import upstream
+
 
 class StandIn:
     name: ClassVar[str]  # of the method
@@ -16,7 +18,8 @@ class StandIn:
         self._class: Any = type(module)
         self.__doc__ = getattr(self._class, self.name).__doc__
         self._attributes = attributes = vars(module)
-        self._module = weakref.ref(module, lambda _: _remove_all(attributes))
+        # The callback may run while Python exits, when this file's names are gone.
+        self._module = weakref.ref(module, lambda _, remove=_remove_all: remove(attributes))  # type: ignore[misc]
 
     @property
     def module(self) -> Any:
@@ -43,7 +46,7 @@ class StandIn:
 
     def replicate(self) -> nn.Module:
         """nn.DataParallel copies a module's attributes, and stand-ins would run the original in the replica's place."""
-        replica = self._class._replicate_for_data_parallel(self.module)
+        replica = getattr(self._class, upstream.REPLICATE)(self.module)
         _remove_all(vars(replica))
         return replica
 
@@ -66,7 +69,7 @@ def install(module: nn.Module, *kinds: type[StandIn]) -> None:
     for kind in kinds:
         if kind.name not in attributes:
             attributes[kind.name] = stand_in = kind(module)
-            attributes["_replicate_for_data_parallel"] = stand_in.replicate
+            attributes[upstream.REPLICATE] = stand_in.replicate
 
 
 def rebuild(module_class: Any, kinds: list[type[StandIn]]) -> nn.Module:
@@ -76,7 +79,9 @@ def rebuild(module_class: Any, kinds: list[type[StandIn]]) -> nn.Module:
     return module
 
 
-def _remove_all(attributes: dict[str, Any]) -> list[StandIn]:
-    attributes.pop("_replicate_for_data_parallel", None)
-    names = [name for name, value in attributes.items() if isinstance(value, StandIn) and value.name == name]
+def _remove_all(
+    attributes: dict[str, Any], kind: type[StandIn] = StandIn, replicate: str = upstream.REPLICATE
+) -> list[StandIn]:
+    attributes.pop(replicate, None)
+    names = [name for name, value in attributes.items() if isinstance(value, kind) and value.name == name]
     return [attributes.pop(name) for name in names]

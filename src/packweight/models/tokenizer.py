@@ -1,10 +1,10 @@
 """The tokenizer that belongs to a checkpoint."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from packweight.checkpoints.gguf import GGUFCheckpoint
-from packweight.checkpoints.source import Source, locate, open_checkpoint
+from packweight.checkpoints.source import HubOptions, Source, locate, open_checkpoint
 from packweight.errors import PackweightError
 from packweight.models.folder.tokenizer import has_tokenizer as folder_has_tokenizer
 from packweight.models.folder.tokenizer import read_tokenizer as read_from_folder
@@ -12,8 +12,16 @@ from packweight.models.gguf.tokenizer import has_tokenizer as gguf_has_tokenizer
 from packweight.models.gguf.tokenizer import read_tokenizer as read_from_gguf
 
 
-def load_tokenizer(source: Source, **hub: Any) -> Any:
-    """A transformers tokenizer, with its special tokens and chat template. No code of the checkpoint's is run."""
+def load_tokenizer(source: Source, **hub: Unpack[HubOptions]) -> Any:
+    """A transformers tokenizer, with its special tokens and chat template. No code of the checkpoint's is run.
+
+    Args:
+        source: A checkpoint, as for `from_pretrained`.
+        hub: The Hub's options.
+
+    Example:
+        >>> ids = pw.load_tokenizer("model.gguf")("Hello").input_ids
+    """
     holder = _holder(locate(source, weights=False, **hub))
     return read_from_folder(holder) if isinstance(holder, Path) else read_from_gguf(holder)
 

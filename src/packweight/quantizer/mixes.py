@@ -7,7 +7,7 @@ from packweight.formats.blocks import GGUF_BLOCKS
 
 
 @dataclass(frozen=True)
-class Place:
+class WeightPosition:
     """What a mix may ask about a weight."""
 
     layer: int
@@ -34,7 +34,7 @@ class Place:
 
 
 # A type, or a function that gives one. A false result leaves the weight at the mix's base type.
-_Rule = str | Callable[[Place], str | bool]
+_Rule = str | Callable[[WeightPosition], str | bool]
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ def fitting_type(name: str, columns: int) -> str:
     return name
 
 
-def preferred_type(format: str, role: str, shape: Sequence[int], place: Place) -> str:
+def preferred_type(format: str, role: str, shape: Sequence[int], place: WeightPosition) -> str:
     """Under a mix or a single block type."""
     mix = MIXES.get(format) or _Mix(format)
     if role == "head":

@@ -8,7 +8,7 @@ from packweight.errors import PackweightError
 from packweight.formats.format import Choice, Options
 from packweight.formats.registry import FORMATS
 from packweight.quantizer.inventory import Inventory, Weight
-from packweight.quantizer.mixes import Place, fitting_type, preferred_type
+from packweight.quantizer.mixes import WeightPosition, fitting_type, preferred_type
 from packweight.quantizer.recipes import Recipe
 
 # Statistics belong to one weight, so for a model they are given by parameter name.
@@ -53,7 +53,9 @@ def make_plan(inventory: Inventory, recipe: Recipe, options: Options, in_memory:
     for name, weight in weights.items():
         format, own = base, _options_for(name, options)
         if base.in_gguf and base.takes_calibration:
-            place = Place(weight.layer, inventory.layers, inventory.heads_per_kv, inventory.experts, has_importance)
+            place = WeightPosition(
+                weight.layer, inventory.layers, inventory.heads_per_kv, inventory.experts, has_importance
+            )
             preferred = preferred_type(recipe.fixed, weight.role, weight.shape, place)
             format = FORMATS[fitting_type(preferred, weight.shape[-1])]
             if format.lossless and in_memory and not inventory.in_llama_form:

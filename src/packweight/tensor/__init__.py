@@ -8,7 +8,7 @@ a tensor that a PackedTensor cannot be:
 - `ReadOnlyView`: torch promises that `weight[:, 0]` is a view. A plain dense copy would lose writes without a word.
 """
 
-from packweight.tensor import collectives, manners, rows, shares  # noqa: F401  (each enters its operations in the table)
+from packweight.tensor import collectives, copies, rows, shares  # noqa: F401  (each enters its operations in the table)
 from packweight.tensor.packed import PackedTensor
 from packweight.tensor.products import grouped_linear
 from packweight.tensor.writes import quantize

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from packweight import upstream
 from packweight.errors import PackweightError
-from packweight.tensor.manners import alias
+from packweight.tensor.copies import alias
 from packweight.tensor.packed import PackedTensor
 from packweight.tensor.table import operator
 
@@ -58,6 +59,6 @@ def scatter(outputs: Sequence[Tensor], inputs: Any, boxed_group: Any, root: int,
 @operator("_c10d_functional::all_gather_into_tensor")
 def all_gather(weight: PackedTensor, ranks: int, group: Any) -> Tensor:
     shares: list[Any] = [None] * ranks
-    group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+    group = upstream.process_group(group) if isinstance(group, str) else group
     dist.all_gather_object(shares, weight.cpu(), group=group)
     return torch.cat(shares).to(weight.device)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from packweight import upstream
 from packweight.tensor.packed import PackedTensor
 
 
@@ -28,7 +28,7 @@ def expert_update(layer: Any, a: Tensor, b: Tensor, scale: float) -> Update:
     # The rows of A go expert by expert, but the columns of B go rank by rank.
     experts = layer.num_experts
     update = Update(b.unflatten(1, (-1, experts)).permute(2, 0, 1), a.unflatten(0, (experts, -1)), scale)
-    return update if getattr(layer, "_did_swap_in_out_features", False) else update.transposed()
+    return update if upstream.has_swapped_features(layer) else update.transposed()
 
 
 class LowRankSum(Tensor):
@@ -41,7 +41,7 @@ class LowRankSum(Tensor):
     updates: tuple[Update, ...]
 
     def __new__(cls, weight: Tensor, updates: Sequence[Update]) -> "LowRankSum":
-        tensor = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=weight.dtype, device=weight.device)
+        tensor = upstream.make_wrapper_subclass(cls, weight.shape, dtype=weight.dtype, device=weight.device)
         tensor.packed = weight.packed if isinstance(weight, LowRankSum) else weight
         tensor.updates = (*(weight.updates if isinstance(weight, LowRankSum) else ()), *updates)
         return tensor
@@ -77,7 +77,7 @@ class LowRankSum(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with upstream.without_subclass_functions():
                 return func(*args, **kwargs)
         if _swaps_last_dimensions(func, args):
             return args[0]._transposed()
@@ -93,7 +93,7 @@ class LowRankSum(Tensor):
             "F.linear and pw.grouped_linear do not",
             stacklevel=2,
         )
-        args, kwargs = tree_map_only(cls, cls._dense, (args, kwargs))
+        args, kwargs = upstream.tree_map_only(cls, cls._dense, (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod

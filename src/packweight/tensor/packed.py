@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.formats.matrix import PackedMatrix
 from packweight.tensor import operators, read_only
@@ -18,7 +18,7 @@ from packweight.tensor.table import FUNCTIONS, OPERATORS
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # `dense.data = packed` cannot be intercepted, and leaves a plain tensor with no memory. That tensor inherits this key,
 # which has no kernels, so using it raises instead of crashing. On a PackedTensor, the Python key comes first.
-_NO_KERNELS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("CustomRNGKeyId"))  # type: ignore[arg-type]
+_NO_KERNELS = upstream.dispatch_key_set(upstream.dispatch_key("CustomRNGKeyId"))
 
 
 def swap_last(shape: Sequence[int]) -> tuple[int, ...]:
@@ -74,7 +74,7 @@ class PackedTensor(Tensor):
         stored = joined_shape(parts) if shape is None else swap_last(shape) if transposed else shape
         _check_parts(parts, stored, dtype)
         shape = swap_last(stored) if transposed else stored
-        tensor = Tensor._make_wrapper_subclass(
+        tensor = upstream.make_wrapper_subclass(
             cls, shape, dtype=dtype, device=parts[0].rows.device, _extra_dispatch_keys=_NO_KERNELS
         )
         tensor._contents = Contents(parts, stored, transposed)
@@ -154,7 +154,7 @@ class PackedTensor(Tensor):
             result = handler(*args, **kwargs) if kwargs else handler(*args)
             if result is not NotImplemented:
                 return result
-        with torch._C.DisableTorchFunctionSubclass():
+        with upstream.without_subclass_functions():
             result = func(*args, **(kwargs or {}))
             return tuple(map(_unlinked, result)) if type(result) is tuple else _unlinked(result)
 
@@ -169,13 +169,15 @@ class PackedTensor(Tensor):
 def _unlinked(result: Any) -> Any:
     """A view holds its base, which would keep the base's bytes alive and stop Module.to from swapping it."""
     if type(result) is PackedTensor:
-        return result.detach() if result._is_view() else result
-    is_decoded_view = type(result) is Tensor and is_packed(result._base) and not torch.compiler.is_compiling()
+        return result.detach() if upstream.is_view(result) else result
+    is_decoded_view = (
+        type(result) is Tensor and is_packed(upstream.view_base(result)) and not torch.compiler.is_compiling()
+    )
     return read_only.guard(result.detach()) if is_decoded_view else result
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    handler = OPERATORS.get(func) or OPERATORS.get(func._schema.name)
+    handler = OPERATORS.get(func) or OPERATORS.get(upstream.schema(func).name)
     result = handler(*args, **kwargs) if handler else NotImplemented
     if result is NotImplemented:  # inference mode hands over composite operators whole
         result = func.decompose(*args, **kwargs)
@@ -187,14 +189,14 @@ _warned: set[Any] = set()
 
 def _run_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Serves a read-only operation from a dense copy that lives no longer than the call."""
-    for position, argument in enumerate(func._schema.arguments):
+    for position, argument in enumerate(upstream.schema(func).arguments):
         value = args[position] if position < len(args) else kwargs.get(argument.name)
-        if argument.alias_info and argument.alias_info.is_write and any(map(is_packed, tree_leaves(value))):
+        if argument.alias_info and argument.alias_info.is_write and any(map(is_packed, upstream.tree_leaves(value))):
             raise PackweightError(
                 f"{func} cannot write to a packed weight; change `weight.dequantize()` and `weight.copy_()` the result"
             )
     # A norm or a bias is no larger than the activations that it meets.
-    is_large = any(is_packed(value) and value.dim() > 1 for value in tree_leaves((args, kwargs)))
+    is_large = any(is_packed(value) and value.dim() > 1 for value in upstream.tree_leaves((args, kwargs)))
     if is_large and func.overloadpacket not in _warned:
         _warned.add(func.overloadpacket)
         warnings.warn(
@@ -202,7 +204,7 @@ def _run_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             "call `weight.dequantize()` where that is intended",
             stacklevel=5,  # past _dispatch, __torch_dispatch__ and __torch_function__
         )
-    args, kwargs = tree_map_only(PackedTensor, decode, (args, kwargs))
+    args, kwargs = upstream.tree_map_only(PackedTensor, decode, (args, kwargs))
     return func(*args, **kwargs)
 
 

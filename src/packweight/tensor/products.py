@@ -5,10 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 
-from packweight import kernels
+from packweight import kernels, upstream
 from packweight.errors import PackweightError
 from packweight.tensor import compute, low_rank, operators
 from packweight.tensor.packed import PackedTensor, decode, is_packed
@@ -20,15 +18,15 @@ aten = torch.ops.aten
 
 def _multiply(x: Tensor, weight: PackedTensor, bias: Tensor | None, m_sizes: Tensor | None, transposed: bool) -> Tensor:
     """Calls the kernel directly unless autograd or a tracer has to see the product: the operator costs far more."""
-    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:  # a tangent would be dropped unnoticed
+    if upstream.are_transforms_active() or upstream.is_in_forward_ad():  # a tangent would be dropped unnoticed
         raise PackweightError(
             "torch.func transforms and forward-mode gradients do not pass through a packed weight; "
             "use torch.autograd.grad, or call packweight.dequantize_model first"
         )
-    if _is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+    if upstream.is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     recorded = (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
-    if recorded or type(x) is not Tensor or _len_torch_dispatch_stack() or _is_tracing():
+    if recorded or type(x) is not Tensor or upstream.dispatch_mode_count() or upstream.is_tracing():
         return operators.linear(x, weight, bias, m_sizes, transposed, False)
     held = weight._contents
     if held.matrix is not None and m_sizes is None:
@@ -75,7 +73,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: 
     """Its projections bypass `linear` above, and torch broadcasts the weight over an input that is not contiguous."""
     contiguous = {id(x): x.contiguous() for x in (query, key, value)}  # it compares the three by identity
     query, key, value = (contiguous[id(x)] for x in (query, key, value))
-    with torch._C.DisableTorchFunctionSubclass():
+    with upstream.without_subclass_functions():
         return F.multi_head_attention_forward(query, key, value, *args, **options)
 
 
@@ -140,7 +138,14 @@ def add_low_rank(input: Tensor, batch1: Tensor, batch2: Tensor, **options: Any) 
 def grouped_linear(x: Tensor, weight: Tensor, m_sizes: Tensor) -> Tensor:
     """`x @ weight[expert].T` for each expert's `m_sizes[expert]` consecutive rows of x, in the dtype of x.
 
-    `weight` is [experts, out, in], packed or dense.
+    Args:
+        x: [rows, in], sorted by expert.
+        weight: [experts, out, in], packed or dense.
+        m_sizes: The number of rows for each expert. An expert with none is not read.
+
+    Example:
+        >>> experts = pw.quantize(torch.randn(2, 64, 256), "q4_k")
+        >>> y = pw.grouped_linear(torch.randn(5, 256), experts, torch.tensor([2, 3]))
     """
     if isinstance(weight, low_rank.LowRankSum):
         return weight.grouped_linear(x, m_sizes)
@@ -172,7 +177,7 @@ def embedding(
 ) -> Tensor:
     """`max_norm` limits the rows that are returned and leaves the table alone. Other options concern its gradient."""
     held = weight._contents
-    traced = type(input) is not Tensor or _len_torch_dispatch_stack() or _is_tracing()
+    traced = type(input) is not Tensor or upstream.dispatch_mode_count() or upstream.is_tracing()
     if traced or held.transposed or len(held.shape) != 2:
         rows = aten.embedding.default(weight, input)
     else:
@@ -192,7 +197,7 @@ def _on_an_alias(original: Any) -> None:
 
     @function(original)
     def call(*args: Any, **options: Any) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with upstream.without_subclass_functions():
             return original(*(arg.detach() if is_packed(arg) else arg for arg in args), **options)
 
 

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from packweight.errors import PackweightError
+from packweight.upstream import is_alias_of, make_subclass, tree_leaves, tree_map_only, without_subclass_functions
 
 _ASSIGNMENTS = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "ifloordiv", "imod", "ipow")}
-_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 _NO_WRITES = {"requires_grad_", "detach_", "share_memory_"}
 
 
@@ -32,11 +31,11 @@ class ReadOnlyView(Tensor):
             )
         if not all(issubclass(cls, kind) for kind in types):
             return NotImplemented
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             result = func(*args, **kwargs)
             if not args or not _is_guarded(args[0]):
                 return result
-            return tree_map_only(Tensor, lambda x: guard(x) if _is_alias_of(x, args[0]) else x, result)
+            return tree_map_only(Tensor, lambda x: guard(x) if is_alias_of(x, args[0]) else x, result)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._plain(), memo)
@@ -50,7 +49,7 @@ class ReadOnlyView(Tensor):
 
 
 def guard(view: Tensor) -> Tensor:
-    return view if type(view) is not Tensor else Tensor._make_subclass(ReadOnlyView, view, view.requires_grad)
+    return view if type(view) is not Tensor else make_subclass(ReadOnlyView, view, view.requires_grad)
 
 
 def _is_guarded(value: Any) -> bool:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.formats.columns import cuts_cleanly, slice_columns
 from packweight.formats.layout import ceil_div
 from packweight.formats.matrix import map_bytes
-from packweight.tensor.manners import alias
+from packweight.tensor.copies import alias
 from packweight.tensor.packed import PackedTensor, is_packed, swap_last
 from packweight.tensor.parts import (
     Parts,
@@ -170,7 +171,7 @@ def index(weight: PackedTensor, indices: Sequence[Tensor | None]) -> Any:
     return view(result, _resized(weight.shape, dim, *ids.shape))
 
 
-@operator(aten.view.default, aten._unsafe_view.default)
+@operator(aten.view.default, upstream.UNSAFE_VIEW)
 def view(weight: PackedTensor, shape: Sequence[int]) -> Any:
     shape = torch.empty(weight.shape, device="meta").view(shape).shape
     if shape == weight.shape:

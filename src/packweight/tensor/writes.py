@@ -2,16 +2,18 @@
 
 import math
 import warnings
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.formats.format import Format
+from packweight.formats.options import TensorOptions
 from packweight.formats.registry import FORMATS, format_name
-from packweight.tensor.manners import clone, to
+from packweight.tensor.copies import clone, to
 from packweight.tensor.packed import DTYPES, PackedTensor, decode
 from packweight.tensor.parts import arrange, joined_shape, spans
 from packweight.tensor.table import function, operator
@@ -24,10 +26,16 @@ _LOST_SHARE = 0.5
 _BUDGET_SLACK = 1.01
 
 
-def quantize(tensor: Tensor, format: str, **options: Any) -> PackedTensor:
-    """Packs a matrix [out, in], a stack of experts [experts, out, in], or a 4-D or 5-D convolution weight.
+def quantize(tensor: Tensor, format: str, **options: Unpack[TensorOptions]) -> PackedTensor:
+    """Packs one weight. The result has its shape, dtype and device.
 
-    The result has the tensor's shape, dtype and device. `options` are the format's own.
+    Args:
+        tensor: A matrix [out, in], a stack of experts [experts, out, in], or a 4-D or 5-D convolution weight.
+        format: Such as "q4_k" or "nf4". A mix such as "q4_k_m" is for whole models.
+        options: The format's own, such as `blocksize`.
+
+    Example:
+        >>> weight = pw.quantize(torch.randn(512, 256), "nf4", blocksize=128)
     """
     return quantize_as(tensor, FORMATS[format_name(format)], **options)
 
@@ -141,7 +149,7 @@ def set_data(weight: PackedTensor, source: Tensor) -> None:
                 f"{list(source.shape)}; replace the parameter instead, or call packweight.dequantize_model first"
             )
         source = update(to(weight, source.dtype, source.device), source.detach())
-    with torch._C.DisableTorchFunctionSubclass():
+    with upstream.without_subclass_functions():
         weight.data = source
     weight._contents, weight._is_cut = source._contents, False
 

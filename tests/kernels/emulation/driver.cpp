@@ -74,7 +74,7 @@ void run_matrix() {
     const int64_t tokens = x.size() / inputs;
     std::vector<float> y(tokens * outputs);
     const Product product{matrix, {x.data(), Float::f32, inputs}, {y.data(), Float::f32, outputs}, tokens};
-    mode == "transposed" ? multiply_transposed({&product, 1}) : multiply({&product, 1}, mode == "exact");
+    mode == "transposed" ? multiply_transposed({&product, 1}, true) : multiply({&product, 1}, mode == "exact");
     print(y);
   }
 }

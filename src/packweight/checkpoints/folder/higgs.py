@@ -103,7 +103,7 @@ class HiggsScheme(Scheme):
         )
         if len(matrix.rows) % multiple:
             return f"FLUTE needs a multiple of {multiple} outputs"
-        if "tuning" not in layout.origin_facts():  # a layer that was loaded is saved as it came
+        if "tuning" not in layout.origin_fields():  # a layer that was loaded is saved as it came
             if biased:
                 return "transformers ignores the bias of a HIGGS layer"
             if layout.columns != layout.stored_columns:
@@ -125,7 +125,7 @@ class HiggsScheme(Scheme):
         matrix, prefix = linear_matrix(weight), name.removesuffix(".weight")
         assert matrix is not None
         self._written = settings = self._written or _flute_settings(matrix.layout)
-        tuning, origin = _tuning_of(matrix.layout), matrix.layout.origin_facts()
+        tuning, origin = _tuning_of(matrix.layout), matrix.layout.origin_fields()
         fields = to_stored(matrix, settings, flute.tile_height(settings.bits, tuning["template_id"]))
         if "num_sms_packed" in origin:
             fields["num_sms_packed"] = torch.tensor(origin["num_sms_packed"], dtype=torch.int32, device="cpu")
@@ -217,10 +217,10 @@ class HiggsScheme(Scheme):
 def _flute_settings(layout: Layout) -> Settings:
     settings = Settings.of(layout)
     return settings._replace(
-        group_size=layout.origin_facts().get("group_size", min(layout.scale_step, flute.MAX_GROUP))
+        group_size=layout.origin_fields().get("group_size", min(layout.scale_step, flute.MAX_GROUP))
     )
 
 
 def _tuning_of(layout: Layout) -> dict[str, Any]:
     default = {**_DEFAULT_TUNING, "template_id": flute.DEFAULT_TEMPLATES[Settings.of(layout).bits]}
-    return default | layout.origin_facts().get("tuning", {})
+    return default | layout.origin_fields().get("tuning", {})

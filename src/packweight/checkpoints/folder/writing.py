@@ -94,7 +94,7 @@ class FolderWriter:
 
     def _add_packed(self, name: str, tensor: PackedTensor, obstacle: str | None) -> None:
         scheme, layer = self._scheme_for(tensor), name.removesuffix(".weight")
-        weight = tensor.mT if tensor.transposed and not scheme.holds_any_tensor else tensor
+        weight: Any = tensor.mT if tensor.transposed and not scheme.holds_any_tensor else tensor
         weight = weight.with_parts([arrange(part, tiled=False) for part in weight.parts])
         obstacle = obstacle or scheme.obstacle(name, weight, layer in self.biased)
         if obstacle and not self._storage.extended:

@@ -11,6 +11,7 @@ from packweight.cli import options
 from packweight.cli.bench.check import check_kernels
 from packweight.cli.bench.kernels import print_kernels, time_kernels
 from packweight.cli.bench.model import print_model, time_model
+from packweight.cli.bench.training import print_training, time_training
 from packweight.cli.loading import Loader, use_threads
 from packweight.cli.output import note, print_json
 from packweight.cli.sampling import Sampling
@@ -29,14 +30,16 @@ def bench(
     new_tokens: Annotated[int, typer.Option(min=0, help="Tokens to generate (0: skip it).")] = 32,
     depth: Annotated[int, typer.Option(min=0, help="Tokens in the context before generation.")] = 0,
     batch: Annotated[int, typer.Option(min=1, max=_MAX_BATCH, help="Sequences that generate together.")] = 1,
+    train: Annotated[bool, typer.Option("--train", help="Time a LoRA step instead, beside bitsandbytes.")] = False,
+    train_tokens: Annotated[int, typer.Option(min=2, help="Tokens in a training step.")] = 512,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each side takes.")] = 3,
-    peer: Annotated[Path | None, typer.Option(help="The GGUF file for llama.cpp, if not SOURCE.")] = None,
-    alone: Annotated[bool, typer.Option("--alone", help="Leave llama.cpp out.")] = False,
+    peer: Annotated[Path | None, typer.Option(help="The other side's model, if not SOURCE.")] = None,
+    alone: Annotated[bool, typer.Option("--alone", help="Time only packweight.")] = False,
     json: options.Json = False,
     sampling: Sampling,
     loader: Loader,
 ) -> None:
-    """Time a model or the kernels, beside llama.cpp."""
+    """Time a model or the kernels beside llama.cpp, or a training step beside bitsandbytes."""
     if source is None and (loader.format or loader.adapter or peer or depth or batch > 1 or sampling != Sampling()):
         raise PackweightError(
             "--format, --adapter, --peer, --depth, --batch and sampling are for a model; give a SOURCE"
@@ -44,7 +47,13 @@ def bench(
     if source is not None and (kernels or check or types):
         raise PackweightError("--kernels, --check and --types use synthetic weights; leave out the SOURCE")
     if alone and peer:
-        raise PackweightError("--peer names a file for llama.cpp, which --alone leaves out; drop one of them")
+        raise PackweightError("--peer names a model for the other side, which --alone leaves out; drop one of them")
+    if train:
+        if source is None or loader.adapter or depth or batch > 1 or sampling != Sampling():
+            raise PackweightError("--train needs a SOURCE, and takes no --adapter, --depth, --batch or sampling")
+        use_threads(loader.threads)
+        (print_json if json else print_training)(time_training(loader, source, peer, alone, train_tokens, rounds))
+        return
     if check:
         use_threads(loader.threads)
         check_kernels(types, loader.device, json)

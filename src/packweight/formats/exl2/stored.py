@@ -62,7 +62,7 @@ def to_stored(matrix: PackedMatrix) -> Stored:
         ]
         padding = torch.cat(zeros, dim=1)
         codes = torch.cat([codes[:, : padding.shape[1]], padding])
-        kept = codes.new_tensor(layout.origin_facts().get("padding_scales", 0))
+        kept = codes.new_tensor(layout.origin_fields().get("padding_scales", 0))
         fits = kept.numel() == 1 or kept.shape == (missing, len(groups))  # rows may have been cut since loading
         scale_codes = F.pad(scale_codes, (0, 0, 0, missing))
         scale_codes[-missing:] = kept if fits else 0

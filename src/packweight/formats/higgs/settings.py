@@ -21,7 +21,7 @@ class Settings(NamedTuple):
     @classmethod
     def of(cls, layout: Layout) -> "Settings":
         held = 2 if layout.codes.startswith("pair") else 1
-        return cls(int(layout.codes[-1]), layout.origin_facts().get("p", held), layout.rotation, layout.scale_step)
+        return cls(int(layout.codes[-1]), layout.origin_fields().get("p", held), layout.rotation, layout.scale_step)
 
     @classmethod
     def parse(cls, entries: Mapping[str, Any], widths: Sequence[int]) -> "Settings":

@@ -15,8 +15,8 @@ from packweight.formats.matrix import PackedMatrix
 from packweight.formats.planar import FLOAT_NAMES
 
 
-def from_stored(fields: Mapping[str, Tensor], settings: Settings, height: int, facts: dict[str, Any]) -> PackedMatrix:
-    """With its padded inputs. Types and shapes are the caller's to check. `facts` go to the layout's origin."""
+def from_stored(fields: Mapping[str, Tensor], settings: Settings, height: int, origin: dict[str, Any]) -> PackedMatrix:
+    """With its padded inputs. Types and shapes are the caller's to check. `origin` is kept in the layout."""
     scales, size = fields["scales"], 2**settings.bits
     # transformers labels tables2 float16 even when its bits are bfloat16.
     pairs = fields["tables2"].view(scales.dtype).view(-1, 2)
@@ -29,12 +29,12 @@ def from_stored(fields: Mapping[str, Tensor], settings: Settings, height: int, f
     if _same_bits(repeated, repeated[..., :1].expand_as(repeated)):
         held, scales = held._replace(group_size=settings.hadamard_size), repeated[..., 0].contiguous()
 
-    facts = {**facts, "p": settings.p, "group_size": settings.group_size}
+    origin = {**origin, "p": settings.p, "group_size": settings.group_size}
     tables = fields.get("tables")
     if tables is not None and tables.shape == (size,) and not _same_bits(tables, _usual_tables(pairs, settings)):
-        facts["tables"] = tables.float().tolist()
+        origin["tables"] = tables.float().tolist()
     layout = held.layout(fields["weight"].shape[1], FLOAT_NAMES[scales.dtype])
-    layout = replace(layout, origin=json.dumps(facts, sort_keys=True, separators=(",", ":")))
+    layout = replace(layout, origin=json.dumps(origin, sort_keys=True, separators=(",", ":")))
     codes = pack_indices(flute.unpack(fields["weight"], settings.bits, height), layout)
     return assemble(layout, codes, scales, line if separable else pairs.flatten())
 
@@ -43,7 +43,7 @@ def to_stored(matrix: PackedMatrix, settings: Settings, height: int) -> dict[str
     """The inverse of from_stored, for an untiled matrix. tables2 is labelled truly, as transformers' loader needs."""
     layout, scales, size = matrix.layout, scales_of(matrix), 2**settings.bits
     pairs = pair_grid(table_of(matrix), layout).to(scales.dtype)
-    tables = layout.origin_facts().get("tables")
+    tables = layout.origin_fields().get("tables")
     return {
         "weight": flute.pack(unpack_indices(matrix), settings.bits, height),
         "scales": scales.repeat_interleave(layout.scale_step // settings.group_size, dim=1),

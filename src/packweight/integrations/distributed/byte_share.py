@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.formats.layout import ceil_div, parse_layout
 from packweight.tensor.packed import DTYPES, PackedTensor
@@ -64,10 +65,10 @@ class ByteShare(PackedTensor):
     whole: Whole
     gathered = False  # it has every piece, and waits for DTensor to trim its shape
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = upstream.no_torch_function
 
     def __new__(cls, piece: Tensor, whole: Whole, shape: Sequence[int], dtype: torch.dtype) -> "ByteShare":
-        share = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=piece.device)
+        share = upstream.make_wrapper_subclass(cls, shape, dtype=dtype, device=piece.device)
         share.piece, share.whole = piece, whole
         return share
 
@@ -129,7 +130,7 @@ class ByteShare(PackedTensor):
 
 def _operate(func: Any, args: Any, options: dict[str, Any]) -> Any:
     share, *others = args
-    piece, name, gathered = share.piece, func._schema.name.partition("::")[2], share.gathered
+    piece, name, gathered = share.piece, upstream.schema(func).name.partition("::")[2], share.gathered
     shape, dtype = share.shape, options.pop("dtype", None) or share.dtype
     if name == "is_pinned":
         return piece.is_pinned()
@@ -140,12 +141,12 @@ def _operate(func: Any, args: Any, options: dict[str, Any]) -> Any:
         shape = func(torch.empty(shape, device="meta"), *others).shape
     elif name in ("new_zeros", "new_empty"):
         piece, shape = torch.zeros_like(piece), others[0]
-    elif name in ("clone", "_to_copy", "_pin_memory", "empty_like") and dtype in DTYPES:
+    elif name in upstream.COPYING_OPERATORS and dtype in DTYPES:
         piece = func(piece, *others, **options)
     elif name == "all_gather_into_tensor":
-        piece = torch.ops._c10d_functional.wait_tensor(func(piece, *others))
+        piece = upstream.wait_tensor(func(piece, *others))
         shape, gathered = (shape[0] * others[0], *shape[1:]), True
-    elif name not in ("detach", "alias", "wait_tensor", "_wrap_tensor_autograd"):
+    elif name not in upstream.ALIASING_OPERATORS:
         return NotImplemented
     if gathered and tuple(shape) == share.whole.shape:
         return share.whole.around(piece, dtype)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.formats.layout import ceil_div
 from packweight.integrations.distributed.byte_share import blank_share, split_bytes
@@ -38,9 +38,10 @@ def _chunk(weight: PackedTensor, chunks: int, dim: int = 0) -> Any:
 
 
 def _stand_in(param: Any) -> Any:
-    if isinstance(param, DTensor) and isinstance(param._local_tensor, PackedTensor):  # after tensor parallelism
+    local = upstream.local_tensor(param)
+    if isinstance(param, DTensor) and isinstance(local, PackedTensor):  # after tensor parallelism
         split: Any = param.detach()
-        split._local_tensor = _stand_in(param._local_tensor)
+        upstream.set_local_tensor(split, _stand_in(local))
         return split
     if type(param) is PackedTensor:
         return _Unsharded(param.parts, param.shape, param.dtype, transposed=param.transposed)
@@ -48,10 +49,11 @@ def _stand_in(param: Any) -> Any:
 
 
 def install() -> None:
-    shard = FSDPParam.__init__
+    sharded = upstream.fsdp_param_class()
+    shard = sharded.__init__
 
     @functools.wraps(shard)
-    def shard_bytes(self: FSDPParam, param: Any, *args: Any, **options: Any) -> None:
+    def shard_bytes(self: Any, param: Any, *args: Any, **options: Any) -> None:
         shard(self, _stand_in(param), *args, **options)
 
-    FSDPParam.__init__ = shard_bytes  # type: ignore[method-assign]
+    sharded.__init__ = shard_bytes

@@ -7,6 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from peft import PeftModel
 from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
@@ -14,6 +15,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
 from torch import Tensor, nn
 
+from packweight import upstream
+from packweight.errors import PackweightError
 from packweight.integrations.peft.merging import holding
 from packweight.integrations.peft.saving import saving_options
 from packweight.models.parameters import standing_in
@@ -21,7 +24,7 @@ from packweight.tensor import PackedTensor
 from packweight.tensor.low_rank import LowRankSum, Update, expert_update
 
 
-def _target(layer: Any) -> tuple[nn.Module, str, Any]:
+def _target(layer: Any) -> tuple[Any, str, Any]:
     """The module that an adapter layer wraps, the name of the adapted parameter, and its value."""
     base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
     return base, name, getattr(base, name, None)
@@ -58,23 +61,23 @@ class _Merging(_Mixin):
             for bias, value in biases:
                 bias.data.copy_(value)
             raise
-        merges = getattr(weight, "_merges", 0)
-        vars(self).setdefault("_before_merge", _BeforeMerge(old, merges))
+        merges = getattr(weight, "packweight_merges", 0)
+        self.__dict__.setdefault("packweight_before_merge", _BeforeMerge(old, merges))
         weight.data = merged.with_parts(merged.parts)
-        vars(weight)["_merges"] = merges + 1
+        vars(weight)["packweight_merges"] = merges + 1
 
     def unmerge(self) -> None:
         """Subtracting the update would round a second time, so the old bytes are put back."""
         base, name, weight = _target(self)
-        before = vars(self).pop("_before_merge", None)
+        before = self.__dict__.pop("packweight_before_merge", None)
         if before is None or not isinstance(weight, PackedTensor):
             super().unmerge()
             return
         with standing_in(base, {name: nn.Parameter(weight.dequantize(), requires_grad=False)}), torch.no_grad():
             super().unmerge()  # for its records and the bias
-        if before.merges < getattr(weight, "_merges", math.inf):
+        if before.merges < getattr(weight, "packweight_merges", math.inf):
             weight.data = before.weight.to(weight.device, weight.dtype)
-            vars(weight)["_merges"] = before.merges
+            vars(weight)["packweight_merges"] = before.merges
 
 
 class _LazySum(_Mixin):
@@ -101,11 +104,23 @@ class _DenseRows(_Mixin):
         if adapter_name in originals and isinstance(originals[adapter_name], PackedTensor):
             originals[adapter_name] = originals[adapter_name].dequantize()
 
-    def get_merged_weights(self, active_adapters: list[str]) -> Tensor:
-        """peft copies the whole table at each forward pass, packed or not."""
-        base, name, weight = _target(self)
-        with standing_in(base, {name: weight.dequantize()} if isinstance(weight, PackedTensor) else {}):
-            return super().get_merged_weights(active_adapters)
+    def forward_adapters(self, x: Tensor, active_adapters: list[str], *arguments: Any, **options: Any) -> Tensor:
+        """peft would copy the whole table at each call, to put the trained rows into it."""
+        base, _, weight = _target(self)
+        adapters = [adapter for adapter in active_adapters if adapter in self.trainable_tokens_delta]
+        if self.disable_adapters or self.merged or not adapters or not isinstance(weight, PackedTensor):
+            return super().forward_adapters(x, active_adapters, *arguments, **options)
+        tokens = [token for adapter in adapters for token in self.token_indices[adapter]]
+        if len(set(tokens)) < len(tokens):
+            raise PackweightError(f"the active adapters {adapters} train the same token twice; activate one of them")
+        y, index = base(x, *arguments, **options), torch.tensor(tokens, device=x.device)
+        rows = torch.cat([self.trainable_tokens_delta[adapter] for adapter in adapters]).to(y.device, weight.dtype)
+        if not isinstance(base, nn.Embedding):
+            return y.index_copy(-1, index, F.linear(x, rows, None if base.bias is None else base.bias[index]).to(y))
+        is_trained, place = (x.unsqueeze(-1) == index).max(dim=-1)
+        trained = F.embedding(place, rows, tokens.index(base.padding_idx) if base.padding_idx in tokens else None)
+        scale = upstream.embedding_scale(self)
+        return torch.where(is_trained.unsqueeze(-1), (trained if scale is None else trained * scale).to(y), y)
 
 
 class _DenseCopy(_Mixin):

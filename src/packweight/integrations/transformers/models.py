@@ -125,7 +125,8 @@ class _ResizeTokenEmbeddings(StandIn):
         wanted = rows if new_num_tokens is None else new_num_tokens
         if wanted == rows and not wanted % (pad_to_multiple_of or 1):
             return self.__wrapped__(new_num_tokens, pad_to_multiple_of, *more, **options)
-        trains, packed = dense_weights_train(model), {}
+        trains = dense_weights_train(model)
+        packed: dict[str, Tensor] = {}
         for names in tied_groups(model):
             weight, modules = model.get_parameter(names[0]), [owner(model, name)[0] for name in names]
             is_table = any(each is head or isinstance(each, nn.Embedding) for each in modules)

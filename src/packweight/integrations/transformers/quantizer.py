@@ -113,9 +113,10 @@ class PackweightQuantizer(HfQuantizer):
         return adopt(model)
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        from packweight import dequantize_model
+        from packweight.integrations.adoption import adopt
+        from packweight.quantizer.in_place import dequantize_model
 
-        return dequantize_model(model).to(dtype or model.dtype)
+        return adopt(dequantize_model(model)).to(dtype or model.dtype)
 
 
 def _stored_parameters(model: Any, files: list[str] | None) -> tuple["Stored", list[str]]:

@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 from packweight.formats.layout import ceil_div
 from packweight.formats.matrix import PackedMatrix
 from packweight.kernels.triton.launch import launch
-from packweight.kernels.triton.operands import Weight, operand
+from packweight.kernels.triton.operands import WeightArguments, operand
 from packweight.kernels.triton.spans import TILE_ROWS, decode_tile, find_rows
 from packweight.kernels.triton.tables import find_tables
 
@@ -19,7 +19,7 @@ BLOCK_COLUMNS = 512
 def _expand(
     out: tensor,
     ids: tensor,
-    weight: Weight,
+    weight: WeightArguments,
     DECODER: constexpr,
     FORM: constexpr,
     count: tensor,

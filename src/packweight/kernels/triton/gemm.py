@@ -16,7 +16,7 @@ from packweight.formats.layout import ceil_div
 from packweight.kernels.triton.experts import Groups, find_tokens
 from packweight.kernels.triton.instructions import FULL_PRECISION, narrowed
 from packweight.kernels.triton.launch import capability, launch, processors
-from packweight.kernels.triton.operands import Form, Operand, Weight
+from packweight.kernels.triton.operands import Form, Operand, WeightArguments
 from packweight.kernels.triton.spans import decode_tile, find_rows
 from packweight.kernels.triton.split_sums import SplitSums
 from packweight.kernels.triton.tables import find_tables
@@ -30,7 +30,7 @@ def _gemm(
     out: tensor,
     x: tensor,
     bias: tensor,
-    weight: Weight,
+    weight: WeightArguments,
     DECODER: constexpr,
     FORM: constexpr,
     tokens: tensor,

@@ -15,7 +15,7 @@ from packweight.kernels.triton.experts import Groups, find_tokens
 from packweight.kernels.triton.fields import single
 from packweight.kernels.triton.instructions import byte_of, fetch, narrowed
 from packweight.kernels.triton.launch import launch, processors
-from packweight.kernels.triton.operands import Operand, Weight
+from packweight.kernels.triton.operands import Operand, WeightArguments
 from packweight.kernels.triton.spans import TILE_ROWS, decode_spans, find_rows, span_values
 from packweight.kernels.triton.tables import find_tables
 
@@ -79,7 +79,7 @@ def _gemv(
     out: tensor,
     x: tensor,
     bias: tensor,
-    weight: Weight,
+    weight: WeightArguments,
     DECODER: constexpr,
     FORM: constexpr,
     tokens: tensor,

@@ -1,4 +1,4 @@
-"""A packed matrix as kernels receive it: a Weight at run time, and a Form that they are compiled for."""
+"""A packed matrix as kernels receive it: a WeightArguments at run time, and a Form that they are compiled for."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ _FLOATS = ("f32", "f16", "bf16", "f8_e4m3")
 _GRIDS = {name: name for name in GRID_NAMES} | {"iq1_m": "iq1_s"}
 
 
-class Weight(NamedTuple):
+class WeightArguments(NamedTuple):
     """Inside a kernel, the tensors are pointers and the integers are scalars."""
 
     data: Any
@@ -66,7 +66,7 @@ class Form:
 
 
 class Operand(NamedTuple):
-    weight: Weight
+    weight: WeightArguments
     decoder: JITFunction
     form: Form
 
@@ -83,7 +83,7 @@ def operand(matrix: PackedMatrix, exact: bool, scattered: bool = False) -> Opera
         shared = grid_words(_GRIDS[layout.codes], data.device)
     else:
         shared = data if matrix.shared is None else matrix.shared
-    return Operand(Weight(data, shared, rows, tiled_rows, *sizes), decoder, form)
+    return Operand(WeightArguments(data, shared, rows, tiled_rows, *sizes), decoder, form)
 
 
 @functools.lru_cache(maxsize=4096)

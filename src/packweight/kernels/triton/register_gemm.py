@@ -15,7 +15,7 @@ from packweight.kernels.triton.experts import Groups, find_tokens
 from packweight.kernels.triton.fragments import PIECE, as_operand, pieces
 from packweight.kernels.triton.instructions import narrowed, opaque
 from packweight.kernels.triton.launch import capability, launch, processors
-from packweight.kernels.triton.operands import Operand, Weight
+from packweight.kernels.triton.operands import Operand, WeightArguments
 from packweight.kernels.triton.spans import decode_spans, find_rows, span_weights
 from packweight.kernels.triton.split_sums import SplitSums
 from packweight.kernels.triton.tables import find_tables
@@ -46,7 +46,7 @@ def _register_gemm(
     out: tensor,
     x: tensor,
     bias: tensor,
-    weight: Weight,
+    weight: WeightArguments,
     DECODER: constexpr,
     FORM: constexpr,
     tokens: tensor,

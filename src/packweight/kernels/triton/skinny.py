@@ -18,7 +18,7 @@ from packweight.kernels.triton.fields import Cursor, Tables, joined
 from packweight.kernels.triton.fragments import PIECE, as_operand, pieces
 from packweight.kernels.triton.instructions import keep_loads_in_order, narrowed, opaque
 from packweight.kernels.triton.launch import launch, processors
-from packweight.kernels.triton.operands import Operand, Weight
+from packweight.kernels.triton.operands import Operand, WeightArguments
 from packweight.kernels.triton.spans import add_header, decode_blocks, decode_spans, find_rows, span_weights
 from packweight.kernels.triton.tables import find_tables
 
@@ -34,11 +34,11 @@ class Product(NamedTuple):
 
 class Member(NamedTuple):
     index: Any  # of its input and its bias, as a constant
-    weight: Weight
+    weight: WeightArguments
     column: Any
 
 
-class Family(NamedTuple):
+class LoopGroup(NamedTuple):
     """Matrices that share one copy of the loop."""
 
     decoder: Any
@@ -80,7 +80,7 @@ def _shared_inputs(x: tensor, count: tensor, spans: tensor, start: tensor, SPAN:
 def _sums_of_eight(
     x: tensor,
     count: tensor,
-    weight: Weight,
+    weight: WeightArguments,
     tables: Tables,
     rows: Cursor,
     DECODER: constexpr,
@@ -113,7 +113,7 @@ def _sums_of_eight(
 
 @triton.jit
 def _sums_of_sixteen(
-    x: tensor, count: tensor, weight: Weight, tables: Tables, rows: Cursor, DECODER: constexpr, FORM: constexpr
+    x: tensor, count: tensor, weight: WeightArguments, tables: Tables, rows: Cursor, DECODER: constexpr, FORM: constexpr
 ) -> tensor:
     """Few warps fit on a processor here, so each asks for its next spans before it multiplies, if it can."""
     WARPS: constexpr = rows.pointer.shape[0] // 32
@@ -138,8 +138,8 @@ def _sums_of_sixteen(
 
 
 @triton.jit
-def _either(condition: tensor, this: Weight, that: Weight) -> Weight:
-    return Weight(
+def _either(condition: tensor, this: WeightArguments, that: WeightArguments) -> WeightArguments:
+    return WeightArguments(
         tl.where(condition, this.data, that.data),
         tl.where(condition, this.shared, that.shared),
         tl.where(condition, this.rows, that.rows),
@@ -173,7 +173,7 @@ def _run_family(
     out: tensor,
     xs: tl.tuple,
     biases: tl.tuple,
-    family: Family,
+    family: LoopGroup,
     tile: tensor,
     expert: tensor,
     first: tensor,
@@ -232,11 +232,11 @@ def _skinny(
         tile = _run_family(out, xs, biases, families[i], tile, expert, first, count, out_stride, TOKENS, WARPS)
 
 
-def _families(products: Sequence[Product]) -> tuple[Family, ...]:
+def _families(products: Sequence[Product]) -> tuple[LoopGroup, ...]:
     members: dict[tuple, list[Member]] = {}
     for index, (_, (weight, decoder, form), _, column) in enumerate(products):
         members.setdefault((decoder, form), []).append(Member(constexpr(index), weight, column))
-    return tuple(Family(decoder, constexpr(form), tuple(each)) for (decoder, form), each in members.items())
+    return tuple(LoopGroup(decoder, constexpr(form), tuple(each)) for (decoder, form), each in members.items())
 
 
 def skinny(out: Tensor, products: Sequence[Product], groups: Groups) -> None:

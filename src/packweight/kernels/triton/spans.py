@@ -7,14 +7,14 @@ from triton.language import constexpr, tensor
 from packweight.formats import tiling
 from packweight.kernels.triton.fields import Cursor, Tables, advance, element, half, joined, single, table_entry, word
 from packweight.kernels.triton.instructions import byte_as_float, narrowed
-from packweight.kernels.triton.operands import Weight
+from packweight.kernels.triton.operands import WeightArguments
 from packweight.kernels.triton.pairs import scaled_pairs
 
 TILE_ROWS = constexpr(tiling.TILE_ROWS)
 
 
 @triton.jit
-def find_rows(weight: Weight, expert: tensor, row: tensor, FORM: constexpr) -> Cursor:
+def find_rows(weight: WeightArguments, expert: tensor, row: tensor, FORM: constexpr) -> Cursor:
     """A cursor at the start of these rows. Others stand in for rows past the end, so no load is masked."""
     if FORM.whole_tiles:
         stride = tl.cast(TILE_ROWS, tl.int32)
@@ -31,7 +31,7 @@ def find_rows(weight: Weight, expert: tensor, row: tensor, FORM: constexpr) -> C
 
 
 @triton.jit
-def _header_scale(weight: Weight, row: Cursor, shared: tensor, index: tensor, FORM: constexpr) -> tensor:
+def _header_scale(weight: WeightArguments, row: Cursor, shared: tensor, index: tensor, FORM: constexpr) -> tensor:
     if FORM.scales == "f32":
         scale = single(word(row, 4 * index))
     elif FORM.scales == "f16":
@@ -50,7 +50,7 @@ def _header_scale(weight: Weight, row: Cursor, shared: tensor, index: tensor, FO
 
 @triton.jit
 def decode_blocks(
-    weight: Weight, tables: Tables, row: Cursor, span: tensor, DECODER: constexpr, FORM: constexpr
+    weight: WeightArguments, tables: Tables, row: Cursor, span: tensor, DECODER: constexpr, FORM: constexpr
 ) -> tl.tuple:
     """The decoder's results [spans, rows]. The last span stands in for any after it."""
     span = tl.minimum(span, weight.spans - 1)
@@ -60,7 +60,7 @@ def decode_blocks(
 
 @triton.jit
 def add_header(
-    blocks: tl.tuple, weight: Weight, tables: Tables, row: Cursor, span: tensor, FORM: constexpr
+    blocks: tl.tuple, weight: WeightArguments, tables: Tables, row: Cursor, span: tensor, FORM: constexpr
 ) -> tl.tuple:
     """The results of decode_blocks, and the header's scales."""
     codes, zero, scales, offsets = blocks
@@ -74,7 +74,7 @@ def add_header(
 
 @triton.jit
 def decode_spans(
-    weight: Weight, tables: Tables, row: Cursor, span: tensor, DECODER: constexpr, FORM: constexpr
+    weight: WeightArguments, tables: Tables, row: Cursor, span: tensor, DECODER: constexpr, FORM: constexpr
 ) -> tl.tuple:
     return add_header(decode_blocks(weight, tables, row, span, DECODER, FORM), weight, tables, row, span, FORM)
 
@@ -110,7 +110,13 @@ def span_weights(decoded: tl.tuple, FORM: constexpr, DTYPE: constexpr) -> tensor
 
 @triton.jit
 def decode_tile(
-    weight: Weight, tables: Tables, rows: Cursor, span: tensor, DECODER: constexpr, FORM: constexpr, DTYPE: constexpr
+    weight: WeightArguments,
+    tables: Tables,
+    rows: Cursor,
+    span: tensor,
+    DECODER: constexpr,
+    FORM: constexpr,
+    DTYPE: constexpr,
 ) -> tensor:
     """The weights [rows, spans * span] at a cursor [1, rows]."""
     tile = span_weights(decode_spans(weight, tables, rows, span[:, None], DECODER, FORM), FORM, DTYPE)

@@ -6,7 +6,7 @@ from triton.language import constexpr, tensor
 
 from packweight.kernels.triton.fields import Tables, single
 from packweight.kernels.triton.instructions import in_every_thread, permute_bytes
-from packweight.kernels.triton.operands import Weight
+from packweight.kernels.triton.operands import WeightArguments
 
 _SIZE = constexpr(0x7FFFFFFF)
 
@@ -49,7 +49,7 @@ def _pair_levels(table: tensor, COUNT: constexpr) -> tl.tuple:
 
 
 @triton.jit
-def find_tables(weight: Weight, expert: tensor, FORM: constexpr) -> Tables:
+def find_tables(weight: WeightArguments, expert: tensor, FORM: constexpr) -> Tables:
     shared = weight.shared.to(tl.pointer_type(tl.int32)) + tl.cast(expert, tl.int64) * weight.shared_words
     if FORM.levels > 16:
         levels, step = _pair_levels(shared, constexpr(FORM.levels))

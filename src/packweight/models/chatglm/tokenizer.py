@@ -59,8 +59,9 @@ class ChatGlmTokenizer(SentencePieceBackend):
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         text = ""
         pieces: list[str] = []
+        added = self.added_tokens_encoder
         for token in filter(None, tokens):
-            if token in self._added_tokens_encoder:
+            if token in added:
                 text, pieces = text + self._join_pieces(pieces) + token, []
             else:
                 pieces.append(token)

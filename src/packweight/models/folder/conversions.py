@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key
 
+from packweight import upstream
 from packweight.errors import PackweightError
 
 
@@ -90,7 +91,7 @@ class Rules:
 
     def in_model(self, name: str) -> str:
         """The checkpoint may be that of a base model and the model have a head, or the reverse."""
-        prefix, children = self._model.base_model_prefix, self._model._modules
+        prefix, children = self._model.base_model_prefix, upstream.children_of(self._model)
         bare, prefixed = name.removeprefix(f"{prefix}."), f"{prefix}.{name}"
         if found := next((each for each in (name, bare, prefixed) if each in self._names), None):
             return found

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from packweight import upstream
 from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, SCHEMES
 from packweight.models.placer import find_places, tied_names
 
@@ -28,7 +29,7 @@ def kept_dense(model: Any, format: str) -> set[str]:
 
 def unreplaced_layers(model: Any) -> set[str]:
     """The linear layers that transformers does not replace with bitsandbytes', or cannot run once it has."""
-    layers, listed = _linear_layers(model), list(getattr(model, "_keep_in_fp32_modules", None) or ())
+    layers, listed = _linear_layers(model), list(upstream.kept_in_float32(model))
     if not hasattr(model, "all_tied_weights_keys"):
         return {name for name in layers if any(f".{module}." in f".{name}." for module in listed)}
     from transformers.quantizers.quantizers_utils import should_convert_module

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
+from packweight import upstream
 from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.folder.padding import crop
 from packweight.errors import PackweightError
@@ -133,7 +134,7 @@ class _Reader:
         """What is missing is left for the caller to report."""
         leave_out(self.checkpoint.path, self.skeleton.model, self.unused)
         model = self.wanted.model
-        optional = [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
+        optional = [*upstream.ignored_if_missing(model), *upstream.never_saved(model)]
         optional.append(r"\.num_batches_tracked$")
         absent = [name for name in names if name not in self.sources and any(re.search(p, name) for p in optional)]
         for name in names:

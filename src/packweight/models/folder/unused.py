@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.models.assemble import is_disposable, some_of
 
@@ -33,12 +34,12 @@ def leave_out(path: Path, model: Any, unused: Mapping[str, str]) -> None:
         owner, rest = modules[".".join(parts[:depth])], parts[depth:]
         if isinstance(owner, nn.ModuleList) and rest[0].isdecimal() and not _predicts_further(model, owner, rest[0]):
             raise _refusal(path, model, stored, f"it has only {len(owner)} {parts[depth - 1]}")
-        if "weight" in owner._parameters and _PART_OF_LAYER.match(".".join(rest)):
+        if "weight" in upstream.parameters_of(owner) and _PART_OF_LAYER.match(".".join(rest)):
             raise _refusal(path, model, stored, "it would change the output of its layer")
         if (layer := re.fullmatch(r"(.*?)\.(\d+)\.(.*weight)", name)) and f"{layer[1]}.{layer[2]}" in modules:
             in_layers[layer[1], layer[3]].append(stored)
     for (layers, _), found in in_layers.items():
-        if len(found) == len(modules[layers]._modules):
+        if len(found) == len(upstream.children_of(modules[layers])):
             raise _refusal(path, model, found[0], "every layer has one")
     if unused:
         warnings.warn(

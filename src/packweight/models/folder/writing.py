@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PretrainedConfig
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from packweight import upstream
 from packweight.checkpoints.folder.base import Scheme
 from packweight.checkpoints.folder.chatglm import ChatGlm
 from packweight.checkpoints.folder.output import FolderOutput
@@ -83,7 +84,7 @@ class ModelWriter:
         model, stated = self._skeleton.model, self._skeleton.config.dtype
         if tensor.is_floating_point() and stays_float32(model, name, stated):
             return torch.float32
-        return stated if stated and name in (model._keys_to_ignore_on_save or ()) else tensor.dtype
+        return stated if stated and name in upstream.never_saved(model) else tensor.dtype
 
     def _stored_name(self, name: str) -> str:
         stored = self._stored.get(name, name)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from packweight import upstream
 from packweight.architectures.families import FAMILIES, MULTIMODAL
 from packweight.errors import PackweightError
 from packweight.kernels.precision import is_exact
@@ -21,7 +22,15 @@ _enabled = ContextVar("packweight_fused", default=True)
 
 @contextmanager
 def fused_step(enabled: bool) -> Iterator[None]:
-    """Within the block, on this thread, False runs every model on its ordinary modules."""
+    """Within the block, on this thread, False runs every model on its ordinary modules.
+
+    Args:
+        enabled: Whether models may use the engine.
+
+    Example:
+        >>> with pw.fused_step(False):
+        ...     ids = model.generate(torch.tensor([[1]]), max_new_tokens=4)
+    """
     if not isinstance(enabled, bool):
         raise PackweightError(f"fused_step takes True or False, not {enabled!r}")
     token = _enabled.set(enabled)
@@ -32,7 +41,14 @@ def fused_step(enabled: bool) -> Iterator[None]:
 
 
 def execution_path(model: nn.Module) -> str:
-    """How the model would generate here and now: "fused step (...)", or "modules (...)" with the reason."""
+    """How the model would generate here and now: "fused step (...)", or "modules (...)" with the reason.
+
+    Args:
+        model: Any module.
+
+    Example:
+        >>> path = pw.execution_path(pw.from_pretrained("model.gguf"))
+    """
     if not isinstance(model, nn.Module):
         raise PackweightError(f"execution_path takes a model, not a {type(model).__name__}")
     forward = _fused_forward(model)
@@ -48,7 +64,7 @@ def use_fused_step(model: nn.Module) -> None:
         if not type(module).__module__.startswith("transformers.models."):
             continue
         model_type, name = getattr(getattr(module, "config", None), "model_type", None), type(module).__name__
-        if model_type in FAMILIES and {"embed_tokens", "layers"} <= module._modules.keys():
+        if model_type in FAMILIES and {"embed_tokens", "layers"} <= upstream.children_of(module).keys():
             install(module, FusedForward)
         elif name.endswith(("ForCausalLM", "ForConditionalGeneration")) and model_type in (*FAMILIES, *MULTIMODAL):
             install(module, FusedGenerate)
@@ -63,10 +79,10 @@ def _is_observed() -> bool:
     """Whether something needs to see each operation."""
     return (
         torch.is_grad_enabled()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
+        or upstream.is_any_autocast_enabled()
+        or upstream.is_tracing()
+        or upstream.dispatch_mode_count() > 0
+        or upstream.are_transforms_active()
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
 
@@ -100,8 +116,8 @@ class FusedForward(StandIn):
         device = getattr(next(decoder.layers.parameters(), None), "device", torch.device("cpu"))
         if obstacle := device_obstacle(device):
             return obstacle, None
-        if decoder.config._attn_implementation not in _ATTENTIONS:
-            return f"its attention is {decoder.config._attn_implementation}", None
+        if upstream.attention_implementation(decoder.config) not in _ATTENTIONS:
+            return f"its attention is {upstream.attention_implementation(decoder.config)}", None
         described = self._described
         if described is None or not described[0].unchanged():
             described = self._described = self._describe(decoder, device)

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import GenerationMixin, StoppingCriteriaList, generation
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from packweight import upstream
 from packweight.architectures.families import MULTIMODAL, Multimodal
 from packweight.engine.checks import require
 from packweight.engine.executor import Executor, LanguageModel
@@ -27,10 +28,7 @@ _FOREIGN = (
     *("output_scores", "output_attentions", "output_hidden_states", "output_router_logits", "is_assistant"),
 )
 # What transformers' loop calls, and the engine's does not.
-_LOOP_METHODS = {
-    *("forward", "prepare_inputs_for_generation", "_prefill"),
-    *("_update_model_kwargs_for_generation", "_has_unfinished_sequences"),
-}
+_LOOP_METHODS = {"forward", "prepare_inputs_for_generation", *upstream.LOOP_METHODS}
 # The starts of the names of inputs that only the prompt has.
 _PROMPT_INPUTS = (
     *("inputs_embeds", "pixel_", "image_", "video_", "input_features", "mm_", "token_type_ids", "spatial_shapes"),
@@ -88,7 +86,7 @@ def _check_model(model: Any, decoder: Any) -> None:
     replaced = {name for module in (*around, *ends) for name in vars(module)}
     require(not replaced & _LOOP_METHODS, "a method has been replaced")
     require(not have_hooks([*around, decoder, *ends, *model.lm_head.modules()]), "a module has a hook")
-    require(all(getattr(module, "_compiled_call_impl", None) is None for module in around), "it is compiled")
+    require(not any(map(upstream.is_compiled, around)), "it is compiled")
 
 
 class _Call:
@@ -130,13 +128,13 @@ class _Call:
         self._dtype = decoder.embed_tokens.weight.dtype
         blanked = MULTIMODAL.get(model.config.model_type, Multimodal()).blanked
         self._renamed = {getattr(model.config, name, None): decoder.config.pad_token_id for name in blanked}
-        pad = config._pad_token_tensor
+        pad = upstream.pad_token_tensor(config)
         self._pad: Any = None if pad is None else int(pad.flatten()[0])
         tokens = [*ids.flatten().tolist(), *([] if self._pad is None or batch == 1 else [self._pad])]
         tokens = [self._renamed.get(token, token) for token in tokens] if self._is_text else tokens[ids.numel() :]
         require(not tokens or 0 <= min(tokens) <= max(tokens) < self._engine.vocabulary, "a token has no embedding")
         # Otherwise padding need not run, and a sequence that has ended can leave.
-        self._shows_state = bool(config.return_dict_in_generate or getattr(self._cache, "_is_user_defined", False))
+        self._shows_state = bool(config.return_dict_in_generate or upstream.is_callers_cache(self._cache))
 
     def _sequences(self) -> list[Sequence]:
         sequences = linked(self._cache, self._engine.executor, len(self._ids), self._dtype).sequences

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packweight import upstream
 from packweight.engine.checks import require
 
 
@@ -28,7 +29,7 @@ def _padding_of_layers(
     """Multimodal models make a mask for each kind of layer before they call their language model."""
     kinds, length = set(getattr(config, "layer_types", None) or ()), seen + count
     usual = {"full_attention"} <= kinds <= {"full_attention", "sliding_attention"} and kinds <= masks.keys()
-    require(usual and config._attn_implementation == "sdpa", "the masks are unusual")
+    require(usual and upstream.attention_implementation(config) == "sdpa", "the masks are unusual")
     full = masks["full_attention"]
     for mask in masks.values():
         fits = mask is None or (mask.dtype == torch.bool and mask.shape[:3] == (batch, 1, count))

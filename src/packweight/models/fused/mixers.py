@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packweight import kernels
+from packweight import kernels, upstream
 from packweight.engine.checks import require
 from packweight.engine.decoder import (
     Attention,
@@ -59,7 +59,7 @@ def _attention(reader: Reader, module: Any, rotation: Rotation) -> Attention:
         queries, gates = regrouped((size, size), heads)
         input.order = (*queries, *range(2 * heads * size, input.outputs), *gates)
     # As in transformers, where SDPA does not cap the logits.
-    capped = family.caps_attention and config._attn_implementation != "sdpa"
+    capped = family.caps_attention and upstream.attention_implementation(config) != "sdpa"
     return Attention(
         input=input,
         output=reader.projection(module, "o_proj", "out_proj"),

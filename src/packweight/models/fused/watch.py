@@ -7,23 +7,18 @@ from operator import attrgetter, getitem
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from packweight.native import native_module
 from packweight.tensor import PackedTensor
+from packweight.upstream import buffers_of, children_of, forward_hook_tables, parameters_of
 
 _parts_of = attrgetter("_contents.parts")
 _MODULE_TABLES = vars(nn.Module()).keys()
 
 
-def _hook_tables(modules: Iterable[nn.Module]) -> list[Any]:
-    tables = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
-    return tables + [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks)]
-
-
 def have_hooks(modules: Iterable[nn.Module]) -> bool:
     """transformers' own hooks stay on after `output_hidden_states`, but do nothing unless it is asked for again."""
-    hooks = (hook for table in _hook_tables(modules) for hook in table.values())
+    hooks = (hook for table in forward_hook_tables(modules) for hook in table.values())
     return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
 
 
@@ -60,10 +55,9 @@ class Watch:
         attributes += [value for value in values if type(value) is dict]
         self._lists = [value for value in values if type(value) is list]
         self._list_contents = [value.copy() for value in self._lists]
-        members = [
-            each for module in modules for each in (module._modules, module._parameters, module._buffers) if each
-        ]
-        self._dicts = [*attributes, *members, *_hook_tables(below)]
+        tables = (table(module) for module in modules for table in (children_of, parameters_of, buffers_of))
+        members = [each for each in tables if each]
+        self._dicts = [*attributes, *members, *forward_hook_tables(below)]
         self._snapshot = (native_module("_kernels").DictSnapshot if native else _DictSnapshot)(self._dicts)
         self._attribute_values = [list(each.values()) for each in attributes]  # keeps their addresses taken
 

@@ -71,7 +71,7 @@ class ModelGGUFWriter:
         loaded, path = getattr(self._model, "gguf_keys", None), origin_of(self._model).path
         if not loaded:
             return settings | ({"general.name": _model_name(path)} if path else {})
-        architecture, original = getattr(self._model, "_gguf_origin", (None, self._config))
+        architecture, original = getattr(self._model, "_packweight_gguf_origin", (None, self._config))
         if self._source:  # its config also shows what `config=` changed
             architecture, original = self._source.checkpoint.metadata.get("general.architecture"), self._source.config
         is_same = _comparable(original) == _comparable(self._config)

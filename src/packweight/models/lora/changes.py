@@ -13,7 +13,7 @@ from packweight.tensor import PackedTensor
 
 
 @dataclass(frozen=True, eq=False)
-class LowRank:
+class LowRankUpdate:
     """The update `scale * b @ a` of a matrix [out, in] or a table [tokens, width], or of a stack of matrices."""
 
     b: Tensor  # [..., rows, rank]
@@ -32,19 +32,19 @@ class LowRank:
     def zero(cls, shape: Sequence[int]) -> Self:
         return cls(torch.zeros(*shape[:-1], 0), torch.zeros(*shape[:-2], 0, shape[-1]))
 
-    def __add__(self, other: "LowRank") -> "LowRank":
+    def __add__(self, other: "LowRankUpdate") -> "LowRankUpdate":
         b = torch.cat([self.b, other.b * (other.scale / self.scale)], dim=-1)
-        return LowRank(b, torch.cat([self.a, other.a], dim=-2), self.scale)
+        return LowRankUpdate(b, torch.cat([self.a, other.a], dim=-2), self.scale)
 
-    def above(self, other: "LowRank") -> "LowRank":
+    def above(self, other: "LowRankUpdate") -> "LowRankUpdate":
         """The update of two matrices that are joined by rows. The rank stays if they were cut from one."""
         if self.scale == other.scale and torch.equal(self.a, other.a):
-            return LowRank(torch.cat([self.b, other.b], dim=-2), self.a, self.scale)
+            return LowRankUpdate(torch.cat([self.b, other.b], dim=-2), self.a, self.scale)
         return self.padded(0, other.shape[-2]) + other.padded(self.shape[-2], 0)
 
-    def padded(self, before: int, after: int) -> "LowRank":
+    def padded(self, before: int, after: int) -> "LowRankUpdate":
         """With rows that do not change."""
-        return LowRank(nn.functional.pad(self.b, (0, 0, before, after)), self.a, self.scale)
+        return LowRankUpdate(nn.functional.pad(self.b, (0, 0, before, after)), self.a, self.scale)
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class Change:
     trained: Tensor | None = None  # from modules_to_save
     tokens: Tensor | None = None  # trainable_token_indices
     token_rows: Tensor | None = None
-    low_rank: LowRank | None = None
+    low_rank: LowRankUpdate | None = None
     magnitude: Tensor | None = None  # DoRA's length of each output's weights
     offset: Tensor | None = None  # from lora_bias
 

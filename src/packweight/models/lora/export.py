@@ -15,7 +15,7 @@ from packweight.checkpoints.source import is_gguf
 from packweight.errors import PackweightError
 from packweight.models.gguf.form import LlamaForm
 from packweight.models.lora.base import Base
-from packweight.models.lora.changes import Adapter, Change, LowRank, as_float32, owner_of
+from packweight.models.lora.changes import Adapter, Change, LowRankUpdate, as_float32, owner_of
 from packweight.models.lora.gguf_file import ALPHA, Shapes, file_shapes, form_of, lora_tensors, read_gguf_lora
 from packweight.models.lora.peft_folder import fit_folder
 
@@ -65,7 +65,7 @@ def _check_vocabulary(adapter: Adapter, base: Base) -> None:
         raise _Inexpressible(f"it has {new} tokens and the base model {old}, and a LoRA cannot grow the vocabulary")
 
 
-def _update(name: str, change: Change, base: Base, obstacle: str | None) -> LowRank | None:
+def _update(name: str, change: Change, base: Base, obstacle: str | None) -> LowRankUpdate | None:
     if change.magnitude is not None:
         raise _Inexpressible("it is a DoRA, whose magnitudes llama.cpp has no place for")
     if change.trained is not None:
@@ -83,10 +83,10 @@ def _update(name: str, change: Change, base: Base, obstacle: str | None) -> LowR
     if change.tokens is not None and change.token_rows is not None:
         # peft saves the new rows, and not their distance from the old ones.
         picks = torch.nn.functional.one_hot(change.tokens, rows).T.float()
-        updates.append(LowRank(picks, change.token_rows - as_float32(base.tensor(name)[change.tokens])))
+        updates.append(LowRankUpdate(picks, change.token_rows - as_float32(base.tensor(name)[change.tokens])))
     if _is_token_table(name, base.model):
         updates = [update.padded(0, rows - len(update.b)) for update in updates]
-    return functools.reduce(LowRank.__add__, updates) if updates else None
+    return functools.reduce(LowRankUpdate.__add__, updates) if updates else None
 
 
 def _is_token_table(name: str, model: Any) -> bool:

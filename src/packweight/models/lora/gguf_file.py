@@ -19,7 +19,7 @@ from packweight.errors import PackweightError
 from packweight.models.assemble import build_skeleton
 from packweight.models.gguf.form import LlamaForm, llama_form
 from packweight.models.gguf.weights import export_tensors, fused_names
-from packweight.models.lora.changes import Adapter, Change, LowRank, as_float32
+from packweight.models.lora.changes import Adapter, Change, LowRankUpdate, as_float32
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -52,10 +52,10 @@ def read_gguf_lora(file: Path, config: Any) -> Adapter:
 
 
 def lora_tensors(
-    updates: Mapping[str, LowRank], form: LlamaForm, own: Shapes, base: Shapes, alpha: float
+    updates: Mapping[str, LowRankUpdate], form: LlamaForm, own: Shapes, base: Shapes, alpha: float
 ) -> dict[str, Tensor]:
     """The file's tensors. `own` has the shapes under the table's names, and `base` those of the base file."""
-    pieces: dict[str, LowRank] = {}
+    pieces: dict[str, LowRankUpdate] = {}
     for name, update in updates.items():
         update = _moved(update, reversed(_transforms(form, name)), lambda each: each.write, form)
         names = form.file_names(name)
@@ -102,7 +102,7 @@ def _check_keys(checkpoint: GGUFCheckpoint, form: LlamaForm, alpha: Any) -> None
         raise PackweightError(f"the adapter {path} is for another model: a {name!r:.80} one, not {names[0]!r}")
 
 
-def _read_pairs(checkpoint: GGUFCheckpoint, alpha: float) -> dict[str, LowRank]:
+def _read_pairs(checkpoint: GGUFCheckpoint, alpha: float) -> dict[str, LowRankUpdate]:
     path, updates = checkpoint.path, {}
     for stored in checkpoint.tensors:
         name = stored.removesuffix(_A).removesuffix(_B)
@@ -113,13 +113,13 @@ def _read_pairs(checkpoint: GGUFCheckpoint, alpha: float) -> dict[str, LowRank]:
             b, a = (a, b.T) if name == EMBEDDING and b.dim() == 2 else (b, a)
             if min(a.dim(), b.dim()) < 2 or a.shape[:-1] != (*b.shape[:-2], b.shape[-1]) or not a.numel():
                 raise PackweightError(f"{path} is damaged: the factors of {name} do not match. Convert it again")
-            updates[name] = LowRank(b, a, alpha / a.shape[-2] if alpha else 1.0)
+            updates[name] = LowRankUpdate(b, a, alpha / a.shape[-2] if alpha else 1.0)
     if not updates:
         raise PackweightError(f"the adapter {path} holds no tensors")
     return updates
 
 
-def _unfused(update: LowRank, name: str, shapes: Shapes) -> dict[str, LowRank]:
+def _unfused(update: LowRankUpdate, name: str, shapes: Shapes) -> dict[str, LowRankUpdate]:
     parts = fused_names(name)
     rows = [shapes[part][-2] for part in parts if part in shapes]
     if len(rows) < len(parts) or sum(rows) != update.shape[-2]:
@@ -127,15 +127,19 @@ def _unfused(update: LowRank, name: str, shapes: Shapes) -> dict[str, LowRank]:
     return {part: replace(update, b=b) for part, b in zip(parts, update.b.split(rows, -2), strict=True)}
 
 
-def _joined(parts: Iterable[str], updates: Mapping[str, LowRank], shapes: Shapes) -> LowRank:
-    return functools.reduce(LowRank.above, (updates.get(part) or LowRank.zero(shapes[part]) for part in parts))
+def _joined(parts: Iterable[str], updates: Mapping[str, LowRankUpdate], shapes: Shapes) -> LowRankUpdate:
+    return functools.reduce(
+        LowRankUpdate.above, (updates.get(part) or LowRankUpdate.zero(shapes[part]) for part in parts)
+    )
 
 
 def _transforms(form: LlamaForm, name: str) -> list[Transform]:
     return form.architecture.transforms_of(str(form.text_name(name)))
 
 
-def _moved(update: LowRank, transforms: Iterable[Transform], way: Callable[..., Any], form: LlamaForm) -> LowRank:
+def _moved(
+    update: LowRankUpdate, transforms: Iterable[Transform], way: Callable[..., Any], form: LlamaForm
+) -> LowRankUpdate:
     """An order of a weight's rows is that of b's rows, and an order of its columns that of a's."""
     for transform in transforms:
         if transform.moves == "rows":

@@ -1,4 +1,4 @@
-"""peft's LoRA layers, and their factors in the form of `LowRank`."""
+"""peft's LoRA layers, and their factors in the form of `LowRankUpdate`."""
 
 import re
 from collections import Counter
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from packweight.errors import PackweightError
-from packweight.models.lora.changes import LowRank, owner_of
+from packweight.models.lora.changes import LowRankUpdate, owner_of
 
 NAME = "default"
 _WRAPPING = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
@@ -43,7 +43,7 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def factors(layer: Any) -> tuple[Tensor, Tensor]:
-    """`b` and `a` of a layer's LowRank, as views of its parameters."""
+    """`b` and `a` of a layer's LowRankUpdate, as views of its parameters."""
     if NAME in layer.lora_embedding_A:
         return layer.lora_embedding_A[NAME].data.T, layer.lora_embedding_B[NAME].data.T
     b, a = layer.lora_B[NAME].weight.data, layer.lora_A[NAME].weight.data
@@ -54,7 +54,7 @@ def factors(layer: Any) -> tuple[Tensor, Tensor]:
     return b, a
 
 
-def add_layers(model: Any, updates: Mapping[str, LowRank]) -> None:
+def add_layers(model: Any, updates: Mapping[str, LowRankUpdate]) -> None:
     """Has peft wrap the parameters that `updates` names, and fills in the factors."""
     peft = import_peft()
     targets = {

@@ -15,7 +15,7 @@ from packweight.checkpoints.folder.files import read_file, read_json
 from packweight.checkpoints.selection import ADAPTER_CONFIG
 from packweight.errors import PackweightError
 from packweight.models.assemble import build_skeleton
-from packweight.models.lora.changes import Adapter, Change, LowRank
+from packweight.models.lora.changes import Adapter, Change, LowRankUpdate
 from packweight.models.lora.layers import NAME, factors, import_peft, lora_layers, unwrapped
 from packweight.models.lora.multimodal import with_names_of
 from packweight.models.placer import assign, find_places, tied_names
@@ -53,7 +53,7 @@ class FittedFolder:
             changes[name].token_rows = layer.trainable_tokens_delta[NAME].data
         parameters = self.resized.state_dict()
         for name, layer in lora_layers(self.adapted).items():
-            update = changes[name].low_rank = LowRank(*factors(layer), layer.scaling[NAME])
+            update = changes[name].low_rank = LowRankUpdate(*factors(layer), layer.scaling[NAME])
             if name not in parameters or sorted(update.shape) != sorted(parameters[name].shape):
                 raise PackweightError(f"the adapter {self.path} adapts {name}, which is no matrix; merge it with peft")
             if self.config.use_dora:

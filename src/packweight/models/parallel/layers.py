@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from transformers.pytorch_utils import Conv1D
 
+from packweight import upstream
 from packweight.models.parameters import standing_in
 from packweight.tensor.shares import share_edges
 
@@ -43,7 +44,7 @@ class SplitLayer(nn.Module):
         return _FORWARDS[self.split_style.by](self, *args, **kwargs)
 
     def _stock(self, *args: Any, without: str = "", **kwargs: Any) -> Tensor:
-        local = {name: getattr(each, "_local_tensor", each) for name, each in self._parameters.items()}
+        local = {name: upstream.local_tensor(each) for name, each in upstream.parameters_of(self).items()}
         with standing_in(self, local | ({without: None} if without else {})):
             return super().forward(*args, **kwargs)
 
@@ -73,7 +74,7 @@ def _by_inputs(layer: SplitLayer, x: Tensor) -> Tensor:
     if not layer.split_style.shared_input:
         x = layer._used_by_all(x)[..., slice(*layer._edges(-1))]
     y = layer._summed(layer._stock(x, without="bias"))
-    bias = layer._parameters.get("bias")
+    bias = upstream.parameters_of(layer).get("bias")
     return y if bias is None else y + bias.to(y.dtype)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.models.experts import is_experts
 from packweight.models.parallel.layers import Style
@@ -120,7 +121,7 @@ def _stock_styles(model: Any, modules: dict[str, nn.Module]) -> dict[str, Style]
     """transformers' plan, less the blocks in which it uses a style that has no counterpart here."""
     styles, foreign = {}, set()
     names = [*modules, *dict(model.named_parameters())]
-    for pattern, word in (getattr(model, "_tp_plan", None) or {}).items():
+    for pattern, word in dict(upstream.tensor_parallel_plan(model)).items():
         for name in _matches(pattern, names):
             style = STYLES.get(word)
             if word not in STYLES or not _suits(style, modules.get(name)):

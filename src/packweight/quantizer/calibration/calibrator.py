@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packweight import __version__
+from packweight import upstream
 from packweight.checkpoints.gguf.importance import write_importance
 from packweight.checkpoints.publishing import Output, exclusively
 from packweight.errors import PackweightError
@@ -31,6 +31,7 @@ from packweight.quantizer.layers import inner_model
 from packweight.quantizer.progress import Report, silent
 from packweight.quantizer.sources import ModelSource
 from packweight.tensor import PackedTensor
+from packweight.version import __version__
 
 
 class Calibrator:
@@ -57,7 +58,7 @@ class Calibrator:
 
     def measure(self, sensitivities: bool) -> None:
         store = self.store
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():  # on every device
+        with torch.inference_mode(False), torch.no_grad(), upstream.without_autocast():  # on every device
             fitted, held_out = split_windows(store.remember("windows", self._windows))
             if "moments" not in store:
                 gather_moments(self._model(), self._weights, fitted, store, self._report)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.formats.feedback import Moments
 from packweight.quantizer.calibration.observing import Product, observing
@@ -44,9 +45,9 @@ def gather_moments(model: Any, weights: Mapping[str, Weight], windows: Tensor, s
         name, inputs = product.weight.name, product.inputs
         visited.add(name)
         report("measuring inputs", number * layers + len(visited), len(batches) * layers)
-        shared = last[2] if last and last[0] is inputs and last[1] == inputs._version else name
+        shared = last[2] if last and last[0] is inputs and last[1] == upstream.write_count(inputs) else name
         owner = owners.setdefault(name, shared)
-        last = inputs, inputs._version, owner
+        last = inputs, upstream.write_count(inputs), owner
         if owner == name and inputs.numel():
             # Each batch writes a new entry, so that one which is interrupted can be done again.
             entry = _updated(store[keys[name]] if name in keys else None, product, len(windows) / len(batch))

@@ -7,7 +7,9 @@
 
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/permutexvar.h>
 #include <simde/x86/avx512/shuffle.h>
 
 #include <array>
@@ -23,7 +25,9 @@ inline Result by_halves(Whole whole, Function function) {
 
 #define _mm512_broadcast_i32x4(a) simde_mm512_broadcast_i32x4(a)
 #define _mm512_dpbusd_epi32(sum, a, b) simde_mm512_dpbusd_epi32(sum, a, b)
+#define _mm512_dpwssd_epi32(sum, a, b) simde_mm512_dpwssd_epi32(sum, a, b)
 #define _mm512_fmadd_ps(a, b, c) simde_mm512_fmadd_ps(a, b, c)
+#define _mm512_permutexvar_ps(indices, a) simde_mm512_permutexvar_ps(indices, a)
 #define _mm512_shuffle_epi8(a, b) simde_mm512_shuffle_epi8(a, b)
 #define _mm512_cvtph_ps(a) (by_halves<__m512, __m128i>(a, [](__m128i half) { return _mm256_cvtph_ps(half); }))
 #undef _mm512_cvtps_ph

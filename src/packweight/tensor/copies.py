@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packweight import upstream
 from packweight.errors import PackweightError
 from packweight.formats.matrix import map_bytes
 from packweight.formats.planar import FLOAT_TYPES
@@ -41,7 +42,7 @@ def clone(weight: PackedTensor, memory_format: Any = None) -> PackedTensor:
     return _with_bytes(weight, Tensor.clone)
 
 
-@operator(aten._to_copy.default)
+@operator(upstream.TO_COPY)
 def to(
     weight: PackedTensor,
     dtype: torch.dtype | None = None,
@@ -83,7 +84,7 @@ for _name in ("new", "new_tensor", "new_empty", "new_empty_strided", "new_zeros"
     function(getattr(Tensor, _name))(_without_decoding(getattr(Tensor, _name)))
 
 
-@operator(aten._pin_memory.default)
+@operator(upstream.PIN_MEMORY)
 def pin_memory(weight: PackedTensor, device: Any = None) -> PackedTensor:
     return _with_bytes(weight, Tensor.pin_memory)
 
