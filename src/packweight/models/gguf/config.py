@@ -11,8 +11,9 @@ from packweight.architectures import ollama
 from packweight.architectures.header import Header
 from packweight.architectures.matrices import EMBEDDING, HEAD
 from packweight.architectures.record import Architecture, Values, layer_number
+from packweight.architectures.records.qwen import QWEN3
 from packweight.architectures.rope import read_sections
-from packweight.architectures.table import ARCHITECTURES, QWEN3, architecture_names, entry_of_type
+from packweight.architectures.table import ARCHITECTURES, architecture_names, entry_of_type
 from packweight.architectures.table import entry_for as entry_for
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
