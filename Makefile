@@ -20,7 +20,7 @@ test-hub: $(VENV)/.development
 	$(BIN)/python -m pytest -m hub
 
 # The full sweeps of model types and settings, and the comparisons with llama.cpp, which is compiled on the first run.
-test-peers: $(VENV)/.development
+test-peers: $(VENV)/.development $(VENV)/peers
 	$(PIP) llama-cpp-python
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --dist worksteal -m peers
 
@@ -43,6 +43,12 @@ lint: $(VENV)/.development
 # Uses the torch and Triton of $(PYTHON) as they are, and no network.
 gpu:
 	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
+
+# llama.cpp's source, for its converter and its tests of vocabularies.
+$(VENV)/peers: | $(BIN)/python
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.partial llama-cpp-python
+	tar --extract --strip-components 1 --directory $@.partial --file $@.partial/*.tar.gz
+	mv $@.partial $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ import json
 import pytest
 import transformers
 from gguf_files import read_gguf, write_gguf
+from llama_cpp_vocabulary import ids_in_llama_cpp
 from tiny_models import character_tokenizer, tiny_model
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
@@ -84,11 +85,12 @@ def without_last_merges(model):
     return model | {"merges": model["merges"][:-30]}
 
 
-def word_pieces():
+def word_pieces(**options):
     trainer = trainers.WordPieceTrainer(
         special_tokens=["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"], show_progress=False
     )
-    return transformers.BertTokenizer(trained(models.WordPiece(), trainer, pre_tokenizers.BertPreTokenizer())["vocab"])
+    vocabulary = trained(models.WordPiece(), trainer, pre_tokenizers.BertPreTokenizer())["vocab"]
+    return transformers.BertTokenizer(vocabulary, **options)
 
 
 # With the name of the kind or the pre-tokenizer that llama.cpp is given.
@@ -103,6 +105,9 @@ FOR_LLAMA_CPP = {
         lambda: added(transformers.GemmaTokenizer(**piece_pairs()), AddedToken(SPACE * 2, normalized=False)),
     ),
     "unigram": ("t5", unigram),
+    "word pieces": ("bert", word_pieces),
+    "cased word pieces": ("bert", lambda: added(word_pieces(do_lower_case=False), "<new>")),
+    "accented word pieces": ("bert", lambda: word_pieces(strip_accents=False)),
     "settings": ("gpt-2", lambda: changed(byte_level(), padding_side="left", pad_token="!", model_max_length=9)),
     "whole words": (
         "gpt-2",
@@ -122,7 +127,8 @@ NOT_FOR_LLAMA_CPP = {
         "not merge",
         lambda: byte_level(model=without_last_merges(pairs(pre_tokenizers.ByteLevel(False))) | {"ignore_merges": True}),
     ),
-    "word pieces": ("no such WordPiece", word_pieces),
+    "added word": ("added token", lambda: added(word_pieces(), "ernie")),
+    "joined Chinese": ("would cut", lambda: word_pieces(tokenize_chinese_chars=False)),
     "characters": ("no such WordLevel", character_tokenizer),
 }
 
@@ -181,14 +187,6 @@ def test_llama_cpp_gives_the_sources_ids(name, tmp_path):
     assert ids_in_llama_cpp(write(tmp_path, source), LINES) == source(LINES).input_ids
 
 
-def ids_in_llama_cpp(file, texts):
-    llama_cpp = pytest.importorskip("llama_cpp")
-    options = llama_cpp.llama_model_default_params()
-    options.vocab_only = True
-    model = llama_cpp._internals.LlamaModel(path_model=str(file), params=options, verbose=False)
-    return [model.tokenize(text.encode(), add_bos=True, special=True) for text in texts]
-
-
 @pytest.mark.hub
 @pytest.mark.peers
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -200,7 +198,8 @@ def ids_in_llama_cpp(file, texts):
         ("openai-community/gpt2", "gpt2"),
         ("google/flan-t5-small", "t5"),
         ("openai/whisper-tiny", "none"),
-        ("google-bert/bert-base-uncased", "none"),
+        ("google-bert/bert-base-uncased", "bert"),
+        ("google-bert/bert-base-cased", "bert"),
     ],
 )
 def test_published_tokenizers(name, kind, tmp_path):

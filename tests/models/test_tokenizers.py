@@ -1,5 +1,6 @@
 import io
 import json
+import string
 
 import pytest
 import sentencepiece
@@ -98,7 +99,8 @@ def test_granite_does_not_cut_digits_as_its_namesake_does(tmp_path):
 
 def test_every_pre_tokenizer_keeps_the_whole_text(tmp_path):
     source = trained_like(transformers.GPT2Tokenizer)
-    for name in {family: name for name, family in PRE_TOKENIZERS.items() if name != "default"}.values():
+    names = {family: name for name, family in PRE_TOKENIZERS.items() if family.alphabet == "bytes"}
+    for name in sorted({*names.values()} - {"default"}):
         tokenizer = pw.load_tokenizer(tokenizer_file(tmp_path, {}, **byte_level_keys(source, name)))
         assert tokenizer.decode(tokenizer.encode(TEXTS[4])) == TEXTS[4], name
 
@@ -131,6 +133,41 @@ def test_unigram_ids_are_the_sources(tmp_path):
     assert tokenizer(["a", LINES[0]], padding=True).input_ids[0][-1] == 0
 
 
+@pytest.mark.parametrize("cased", [False, True])
+@pytest.mark.parametrize("early", [False, True])
+def test_word_piece_ids_are_the_sources(tmp_path, cased, early):
+    """Early converters state neither the casing nor a BOS token, and leave every [marker] without a space."""
+    markers = ["[UNK]", "[PAD]", "[SEP]", "[CLS]", "[MASK]"]
+    source = transformers.BertTokenizer(do_lower_case=not cased).backend_tokenizer
+    trainer = tokenizers.trainers.WordPieceTrainer(vocab_size=300, special_tokens=markers, show_progress=False)
+    source.train_from_iterator([*LINES, " ".join(string.ascii_uppercase)], trainer)
+    words = [*sorted(source.get_vocab(), key=source.token_to_id)[5:], "[unused0]"]
+    source = transformers.BertTokenizer({text: n for n, text in enumerate(markers + words)}, do_lower_case=not cased)
+    stored = [word[2:] if word.startswith("##") else "\u2581" + word for word in words]
+    keys = {"unknown_token_id": 0, "padding_token_id": 1, "seperator_token_id": 2, "mask_token_id": 4}
+    keys |= {"cls_token_id": 3} if early else {"bos_token_id": 3, "normalizer.lowercase": not cased}
+    keys["tokens"] = markers + stored[:-1] + (words if early else stored)[-1:]
+    ours = pw.load_tokenizer(tokenizer_file(tmp_path, {}, model="bert", token_type=[3] * 5 + [1] * len(words), **keys))
+    assert ours.get_vocab() == source.get_vocab() and ours.cls_token == "[CLS]"
+    for text in [*TEXTS, "a [MASK] fox", "x" * 101]:
+        assert ours(text) == source(text) and ours(text, "The fox") == source(text, "The fox")
+        assert ours.decode(ours.encode(text)) == source.decode(source.encode(text))
+
+
+@pytest.mark.parametrize(
+    ("keys", "pair"),
+    [
+        ({"pre": "roberta-bpe"}, "<a>>b>"),
+        ({"pre": "modern-bert", "add_sep_token": False}, "<a>b>"),
+        ({"pre": "gpt-2"}, "<a><b>"),
+    ],
+)
+def test_an_encoder_separates_a_pair_of_texts(tmp_path, keys, pair):
+    ends = {"bos_token_id": 0, "eos_token_id": 1, "seperator_token_id": 1, "add_bos_token": True, "add_eos_token": True}
+    tokenizer = pw.load_tokenizer(tokenizer_file(tmp_path, {}, model="gpt2", tokens=list("<>ab"), **ends, **keys))
+    assert tokenizer.decode(tokenizer("a", "b").input_ids) == pair
+
+
 def test_end_tokens_and_chat_templates(tmp_path):
     source = trained_like(transformers.GPT2Tokenizer)
     bos, eos = map(source.token_to_id, ("<s>", "<|im_end|>"))
@@ -155,6 +192,7 @@ def test_end_tokens_and_chat_templates(tmp_path):
     [
         ({"pre": "novel"}, "pre-tokenizer 'novel' is unknown"),
         ({"model": "rwkv"}, "'rwkv' is unknown"),
+        ({"model": "bert"}, r"which tokens are \[CLS\]"),
         ({"model": "none"}, "has none"),
         ({"tokens": [1, 2]}, "not a list of str"),
         ({"token_type": [1]}, "2 tokens, 1 token types"),

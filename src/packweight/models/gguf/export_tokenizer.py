@@ -27,7 +27,7 @@ from packweight.models.gguf.tokenizer import (
     vocabulary_checksum,
 )
 from packweight.models.gguf.tokenizer_probe import PROBES, Probe, find_difference
-from packweight.models.gguf.vocabulary import PREFIX, SPACE, TokenType
+from packweight.models.gguf.vocabulary import PREFIX, SPACE, TokenType, stored_word_piece
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # Some vocabularies leave their markers unflagged, and llama.cpp would print them.
@@ -170,7 +170,7 @@ def _vocabulary(spec: Values, size: int) -> tuple[list[str], list[int]]:
             text, kind = text.replace(SPACE, " "), TokenType.USER_DEFINED
         elif flags and (SPACE not in text or flags & specs.OUTSIDE_MODEL):  # Gemma's runs of spaces come from merges
             kind = TokenType.USER_DEFINED
-        tokens.append(text)
+        tokens.append(stored_word_piece(text) if model["type"] == "WordPiece" and kind == TokenType.NORMAL else text)
         types.append(int(kind))
     if len(set(tokens)) < size:
         raise PackweightError("two tokens would have the same text")
@@ -183,6 +183,8 @@ def _algorithm(spec: Values, probe: Probe, tokens: list[str]) -> Values:
         # No byte-level text has a space, and an array without items would have no type.
         texts = [merge for merge in merges if isinstance(merge, str)] or ["[PAD] [PAD]"]
         return {"model": "gpt2", "pre": probe.pre_tokenizer_name(), "add_space_prefix": False, "merges": texts}
+    if model["type"] == "WordPiece":
+        return _word_piece_keys(spec, probe)
     keys = {"pre": "default", "add_space_prefix": "".join(probe.pieces("a")).startswith(SPACE)}
     for step in specs.steps(spec["pre_tokenizer"]):
         if step["type"] == "Metaspace":
@@ -202,6 +204,23 @@ def _algorithm(spec: Values, probe: Probe, tokens: list[str]) -> Values:
         texts = (spec["tokens"] + [None] * len(tokens))[: len(tokens)]
         return keys | {"model": "llama", "scores": [scores.get(text, _NEVER_MERGED) for text in texts]}
     raise PackweightError(f"it has no such {model['type']} tokenizer")
+
+
+def _word_piece_keys(spec: Values, probe: Probe) -> Values:
+    before, after = probe.ends()
+    if spec["model"]["continuing_subword_prefix"] != "##" or spec["model"]["unk_token"] not in spec["tokens"]:
+        raise PackweightError("it has no such WordPiece tokenizer")
+    if len(before) != 1 or len(after) != 1:
+        raise PackweightError("it always adds one token at each end of a WordPiece text")
+    return {
+        "model": "bert",
+        "pre": "default",
+        "bos_token_id": before[0],
+        "seperator_token_id": after[0],
+        "unknown_token_id": spec["tokens"].index(spec["model"]["unk_token"]),
+        "normalizer.lowercase": probe.pieces("A") == ["a"],
+        "normalizer.strip_accents": probe.pieces("\u00e9") == ["e"],
+    }
 
 
 def _differences(spec: Values, stated: Values, metadata: Values) -> Values:

@@ -1,13 +1,14 @@
 """A transformers tokenizer from the keys of a GGUF file: llama.cpp's, and ours for what those cannot state."""
 
 import json
+import string
 import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, processors
 from transformers import PreTrainedTokenizerFast
 
 from packweight.architectures.record import Values
@@ -15,7 +16,7 @@ from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
 from packweight.models.gguf import tokenizer_spec as specs
 from packweight.models.gguf.overrides import Overrides
-from packweight.models.gguf.pre_tokenizers import PRE_TOKENIZERS
+from packweight.models.gguf.tokenizer_kinds import KINDS, end_adder
 from packweight.models.gguf.vocabulary import (
     PREFIX,
     SPACE,
@@ -25,6 +26,7 @@ from packweight.models.gguf.vocabulary import (
     token_id,
     tokenizer_kind,
     with_usual_ids,
+    word_piece,
 )
 
 OUR_KEY = "packweight.tokenizer"
@@ -36,6 +38,9 @@ FIRST_CUT = ord("0")
 _TEMPLATE = "tokenizer.chat_template"
 _LONGEST_MERGED_TOKEN = 256  # finding a token's merges takes the square of its length
 _PADDING = r"\A\[PAD\d+\]\z"
+_BERT_INPUTS = ["input_ids", "token_type_ids", "attention_mask"]
+_ROBERTAS = ("roberta-bpe", "jina-v1-en", "jina-v2-code")
+_MASK_TAKES_SPACE = ("roberta-bpe", "modern-bert", "mmbert", "jina-v2-de", "jina-v2-es", "jina-v2-code")
 _SPECIAL = specs.ADDED | specs.SPECIAL
 _FLAGS: dict[int, int] = {TokenType.CONTROL: _SPECIAL, TokenType.UNKNOWN: _SPECIAL, TokenType.USER_DEFINED: specs.ADDED}
 
@@ -140,6 +145,9 @@ def _with_conventions(metadata: Values) -> Values:
         metadata = metadata | {PREFIX + "pre": "gpt-2"}
     if architecture in ("gemma3", "gemma3n"):  # Ollama leaves the key out
         metadata = {PREFIX + "add_space_prefix": False} | metadata
+    if kind == "bert":  # early converters leave the key out, and no capital survives lowercasing
+        is_cased = {SPACE + letter for letter in string.ascii_uppercase} <= set(list_of(metadata, "tokens", str))
+        metadata = {PREFIX + "normalizer.lowercase": not is_cased} | metadata
     spec = stated_spec(metadata)
     if kind == "gpt2" and pre in (None, "", "default"):
         warnings.warn(
@@ -152,16 +160,18 @@ def _with_conventions(metadata: Values) -> Values:
     for number, token in enumerate(spec["tokens"] if kind == "llama" and architecture == "phi3" else ()):
         if spec["flags"][number] and token not in ("<unk>", "<s>", "<|endoftext|>"):
             spec["flags"][number] |= specs.RSTRIP  # Phi-3's markers swallow the whitespace after them
-    for number in {spec[role] for role in ROLES} - {None}:
+    for number in {spec[role] for role in (ROLES | MORE_ROLES if kind == "bert" else ROLES)} - {None}:
         spec["flags"][number] = spec["flags"][number] or _SPECIAL
+    if pre in _MASK_TAKES_SPACE and spec["mask_token"] is not None:
+        spec["flags"][spec["mask_token"]] |= _SPECIAL | specs.LSTRIP
     return spec
 
 
 def stated_spec(metadata: Values) -> Values:
     """What llama.cpp's keys say, less the merges that SentencePiece's scores imply, which are slow to find."""
     kind, metadata = tokenizer_kind(metadata), with_usual_ids(metadata)
-    if kind != "none" and kind not in _PIPELINES:
-        raise PackweightError(f"the kind {kind!r} is unknown")
+    if kind != "none" and kind not in KINDS:
+        raise PackweightError(f"the kind {kind!r} is unknown; packweight reads {', '.join(KINDS)}")
     vocabulary = Vocabulary([], [], []) if kind == "none" else Vocabulary.read(metadata)
     size = len(vocabulary.tokens) or 2**31
     spec: Values = {name: token_id(metadata, role, size) for name, role in (ROLES | MORE_ROLES).items()}
@@ -174,14 +184,12 @@ def stated_spec(metadata: Values) -> Values:
     if kind == "none":
         return spec
     pipeline = Tokenizer(models.BPE())
-    usual_ends = _PIPELINES[kind](metadata, pipeline)
-    ends = {
-        role: (tokens[number], number)
-        for role in ("bos", "eos")
-        if (number := spec[f"{role}_token"]) is not None
-        and (metadata.get(f"{PREFIX}add_{role}_token", role in usual_ends) or (kind, role) == ("gemma4", "bos"))
-    }
-    pipeline.post_processor = _end_adder(ends)
+    if kind == "bert":
+        tokens = spec["tokens"] = list(map(word_piece, tokens, types))
+        spec["flags"] = [bits | specs.NORMALIZED if bits == specs.ADDED else bits for bits in spec["flags"]]
+        spec |= {"cls_token": spec["bos_token"], specs.SETTING + "model_input_names": _BERT_INPUTS}
+    pipeline.post_processor = _post_processor(metadata, spec, KINDS[kind](metadata, pipeline))
+    is_byte_level = isinstance(pipeline.decoder, decoders.ByteLevel)
     if TokenType.UNUSED in types:
         pipeline.decoder = decoders.Sequence([decoders.Replace(Regex(_PADDING), ""), pipeline.decoder])
     sections, unknown = json.loads(pipeline.to_str()), spec["unk_token"]
@@ -189,61 +197,33 @@ def stated_spec(metadata: Values) -> Values:
     if kind == "t5":
         model = {"type": "Unigram", "unk_id": unknown, "byte_fallback": TokenType.BYTE in types}
         spec["scores"] = vocabulary.scores[:count]
-    elif kind != "gpt2":
+    elif not is_byte_level:
         model["unk_token"] = None if unknown is None else tokens[unknown]
-    if kind in ("gpt2", "gemma4"):
+    if kind in ("gpt2", "whitespace", "gemma4"):
         spec["merges"] = list_of(metadata, "merges", str)
     return spec | specs.describe_stages(sections) | {"model": model}
 
 
-def _byte_level(metadata: Values, pipeline: Tokenizer) -> list[str]:
-    """Like the two below, sets the pipeline's rules and returns the ends that are added unless the file says not to."""
-    name = metadata.get(PREFIX + "pre") or "default"
-    if name not in PRE_TOKENIZERS:
-        raise PackweightError(f"the pre-tokenizer {name!r} is unknown, and another would cut text differently")
-    family = PRE_TOKENIZERS[name]
-    pipeline.model = models.BPE(ignore_merges=family.whole_words)
-    if metadata.get(PREFIX + "normalizer.nfc", family.composed):
-        pipeline.normalizer = normalizers.NFC()
-    pipeline.pre_tokenizer, pipeline.decoder = family.build(), decoders.ByteLevel()
-    return ["bos"] if family.adds_bos else []
-
-
-def _sentencepiece(metadata: Values, pipeline: Tokenizer) -> list[str]:
-    pipeline.model = models.BPE(fuse_unk=True, byte_fallback=True)
-    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
-    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if tokenizer_kind(metadata) == "llama" and metadata.get(PREFIX + "add_space_prefix", True):
-        encoding.append(normalizers.Prepend(SPACE))
-        decoding.append(decoders.Strip(" ", left=1))
-    pipeline.normalizer, pipeline.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
-    return ["bos"]
-
-
-def _unigram(metadata: Values, pipeline: Tokenizer) -> list[str]:
-    steps: list[normalizers.Normalizer] = [normalizers.NFC()] if metadata.get(PREFIX + "normalizer.nfc") else []
-    if table := list_of(metadata, "precompiled_charsmap", int):
-        steps.append(normalizers.Precompiled(specs.checked_charsmap(bytes(byte & 0xFF for byte in table))))
-    if metadata.get(PREFIX + "remove_extra_whitespaces", False):
-        steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
-    pipeline.normalizer = normalizers.Sequence(steps)
-    scheme = "always" if metadata.get(PREFIX + "add_space_prefix", True) else "never"
-    pipeline.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme)
-    pipeline.decoder = decoders.Sequence([decoders.Metaspace(SPACE, scheme), decoders.ByteFallback(), decoders.Fuse()])
-    return ["eos"]
-
-
-_PIPELINES = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece, "t5": _unigram}
-
-
-def _end_adder(ends: dict[str, tuple[str, int]]) -> processors.PostProcessor:
-    """Names each token by its role, since a template cannot quote every text."""
-
-    def around(text: str) -> list[str]:
-        return [piece for piece in ("bos", text, "eos") if piece in ends or piece == text]
-
-    tokens = [{"id": role, "ids": [number], "tokens": [token]} for role, (token, number) in ends.items()]
-    return processors.TemplateProcessing(single=around("$A"), pair=around("$A") + around("$B"), special_tokens=tokens)
+def _post_processor(metadata: Values, spec: Values, usual_ends: list[str]) -> processors.PostProcessor:
+    kind, pre, tokens = tokenizer_kind(metadata), metadata.get(PREFIX + "pre"), spec["tokens"]
+    if kind == "bert":
+        ids = {"bos": spec["cls_token"], "eos": spec["sep_token"]}
+        if None in (*ids.values(), spec["unk_token"]):
+            raise PackweightError("it does not say which tokens are [CLS], [SEP] and [UNK]")
+        return end_adder({role: (tokens[number], number) for role, number in ids.items()}, ["eos"], second_type=1)
+    is_gemma4 = kind == "gemma4" or (kind, pre) == ("gpt2", "granite-embed-multi-311m")  # early files say not to
+    ends = {
+        role: (tokens[number], number)
+        for role in ("bos", "eos")
+        if (number := spec[f"{role}_token"]) is not None
+        and (metadata.get(f"{PREFIX}add_{role}_token", role in usual_ends) or (is_gemma4 and role == "bos"))
+    }
+    separates = metadata.get(PREFIX + "add_sep_token", True if pre in _ROBERTAS else None)
+    if separates is None or len(ends) < 2:
+        return end_adder(ends)
+    if separates and spec["sep_token"] is not None:
+        return end_adder(ends | {"sep": (tokens[spec["sep_token"]], spec["sep_token"])}, ["eos", "sep"])
+    return end_adder(ends, ["eos"])
 
 
 def _chat_template(metadata: Values) -> str | dict[str, str] | None:

@@ -23,7 +23,7 @@ PROBES = [
     "The cat  sat on the mat, and \"that\" wasn't all; see https://example.org/a?b=1 - or don't: #2 & 50% [ok] {x}",
 ]
 # Every pair of pre-tokenizers that differ cuts this text differently.
-_EVERY_RULE = " ".join([*PROBES, "cafe\u0301  "])
+_EVERY_RULE = " ".join([*PROBES, "cafe\u0301   12 a\u200cb \n\n", " " * 6, "x\u0e40\u3105 1234th o'the ;\n/  "])
 _SAMPLED_TOKENS = 2000
 
 
@@ -59,7 +59,9 @@ class Probe:
 
         wanted, whole_words = cuts(self._stages.pre_tokenizer), bool(self.spec["model"].get("ignore_merges"))
         composed = any(step["type"] == "NFC" for step in specs.steps(self.spec["normalizer"]))
-        alike = {name: family for name, family in PRE_TOKENIZERS.items() if cuts(family.build()) == wanted}
+        families = {family for family in PRE_TOKENIZERS.values() if family.alphabet == "bytes"}
+        fitting = {family for family in families if not family.replacements and cuts(family.build()) == wanted}
+        alike = {name: family for name, family in PRE_TOKENIZERS.items() if family in fitting}
         if not alike:
             raise PackweightError("the tokenizer cuts text by rules for which it has no name that packweight knows")
         return min(alike, key=lambda name: (alike[name].whole_words != whole_words, alike[name].composed != composed))
@@ -69,10 +71,12 @@ def find_difference(source: Probe, stated: Values, metadata: Values) -> str | No
     """Why llama.cpp, which reads `stated` from the keys `metadata`, would not give the source's ids."""
     kind, spec, theirs = metadata[PREFIX + "model"], source.spec, Probe(stated, source.model)
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
-        if spec["model"].get(option):
+        if spec["model"].get(option) and kind != "bert":
             return f"it has no {option}"
     for text, flags in zip(spec["tokens"], spec["flags"], strict=True):
         is_picky = flags & (specs.LSTRIP | specs.RSTRIP | specs.SINGLE_WORD)
+        if kind == "bert" and flags & specs.NORMALIZED and source.pieces("A") == ["a"]:
+            is_picky = is_picky or text.lower() != text.upper()  # llama.cpp looks before it lowercases
         if is_picky and not flags & specs.SPECIAL and not text.startswith(("<", "[")):
             return f"it would find the added token {text!r} in other places"
     for text in _texts(spec, kind):

@@ -10,7 +10,11 @@ PREFIX = "tokenizer.ggml."
 SPACE = "\u2581"  # how SentencePiece writes a space
 
 # Where a file does not say.
-_USUAL_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"padding": 0, "eos": 1, "unknown": 2}}
+_USUAL_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "t5": {"padding": 0, "eos": 1, "unknown": 2},
+    "bert": {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102},
+}
 
 
 class TokenType(IntEnum):
@@ -61,4 +65,18 @@ def tokenizer_kind(metadata: dict[str, Any]) -> str:
 
 def with_usual_ids(metadata: dict[str, Any]) -> dict[str, Any]:
     usual = _USUAL_IDS.get(tokenizer_kind(metadata), {})
+    if tokenizer_kind(metadata) == "bert" and PREFIX + "cls_token_id" in metadata:  # as early converters name it
+        usual = usual | {"bos": metadata[PREFIX + "cls_token_id"]}
     return {f"{PREFIX}{role}_token_id": number for role, number in usual.items()} | metadata
+
+
+def word_piece(token: str, kind: int) -> str:
+    """GGUF marks the start of a word with a space, where WordPiece marks the rest of it with ##."""
+    if token.startswith(SPACE) and token != SPACE:
+        return token[1:]
+    is_marker = token.startswith("[") and token.endswith("]")  # early converters leave all of these as they are
+    return token if kind != TokenType.NORMAL or is_marker else "##" + token
+
+
+def stored_word_piece(token: str) -> str:
+    return token[2:] if token.startswith("##") else SPACE + token
