@@ -75,6 +75,11 @@ CHANGES = {
     "gpt_oss": {**_ALTERNATING, **_EXPERTS, "swiglu_limit": 0.5, "intermediate_size": 64},
     "lfm2": {**_CONVOLUTION, "block_auto_adjust_ff_dim": False},
     "lfm2_moe": {**_CONVOLUTION, **_QWEN_EXPERTS, "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "olmo3": _ALTERNATING,
+    "exaone4": _ALTERNATING,
+    "ministral3": _SLIDING,
+    "ernie4_5": {"use_bias": True},
+    "minimax_m2": {**_EXPERTS, "partial_rotary_factor": 0.5},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "clip_qkv": 1.0},
 }
 # Their language models have no class with a head.

@@ -33,6 +33,18 @@ _LINEAR = _DECODER | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_ROUTED = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 16,
+    "routed_scaling_factor": 1.5,
+}
+_GROUPED = _ROUTED | {"n_group": 4, "topk_group": 2}
+_LATENT = _DECODER | {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "v_head_dim": 24}
+_LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
+_CONVOLUTION = _DECODER | {"layer_types": ["conv", "full_attention"]}
+_MAMBA = _DECODER | {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 16}
 _T5 = {"vocab_size": 64, "d_model": 32, "d_ff": 32, "d_kv": 8, "num_heads": 2, "num_layers": 2}
 
 # fmt: off
@@ -61,6 +73,34 @@ TINY = {
     },
     "phi3": _DECODER | {"original_max_position_embeddings": 16},
     "gpt_oss": _WINDOWS | _LOCAL_EXPERTS | {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}},
+    **dict.fromkeys(("cohere", "phi", "starcoder2"), _DECODER),
+    **dict.fromkeys(("ernie4_5", "hunyuan_v1_dense", "seed_oss"), _HEADS),
+    "ministral3": _HEADS | {"rope_parameters": {
+        "rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 16, "mscale": 1.0,
+        "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3,
+    }},
+    "llama4_text": _HEADS | _LOCAL_EXPERTS | {
+        "num_hidden_layers": 4, "intermediate_size_mlp": 64, "interleave_moe_layer_step": 2,
+    },
+    "qwen3_next": _LINEAR | _SHARED_EXPERT,
+    "deepseek_v2": _LATENT | _ROUTED | {"q_lora_rank": None, "first_k_dense_replace": 1},
+    "deepseek_v3": _LATENT | _GROUPED | {"first_k_dense_replace": 1},
+    "glm4_moe_lite": _LATENT | _ROUTED,
+    "glm4_moe": _HEADS | _GROUPED,
+    "minimax_m2": _HEADS | _LOCAL_EXPERTS,
+    "lfm2": _CONVOLUTION | {"block_multiple_of": 32},
+    "lfm2_moe": _CONVOLUTION | _EXPERTS | {"num_dense_layers": 1},
+    "granitemoeshared": _DECODER | _LOCAL_EXPERTS | {"shared_intermediate_size": 64},
+    "granitemoehybrid": _MAMBA | _LOCAL_EXPERTS | {
+        "layer_types": ["mamba", "attention"], "shared_intermediate_size": 64, "attention_multiplier": 0.2,
+    },
+    "nemotron_h": {key: value for key, value in _HEADS.items() if key != "num_hidden_layers"} | _GROUPED | {
+        "hybrid_override_pattern": "M*E", "mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2,
+        "ssm_state_size": 16, "chunk_size": 16, "moe_shared_expert_intermediate_size": 32,
+    },
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 32, "mamba_rms_norm": True, "mamba_norm_before_gate": False},
+    "cohere2": _DECODER | {"sliding_window": 8, "layer_types": _WINDOWS["layer_types"]},
+    "exaone4": _DECODER | {"sliding_window": None, "layer_types": ["full_attention"] * 2},
     "gpt2": _TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 64},
 }
 # fmt: on
@@ -83,6 +123,9 @@ def random_model(model_type, **changes):
         weight.data = torch.normal(0.5 * (weight.dim() == 1), spread, weight.shape, generator=generator)
         if model_type == "gemma3n_text" and "post_" in name:  # its 22 layers would magnify rounding
             weight.data /= 4
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
+            buffer.normal_(std=0.2, generator=generator)
     return model
 
 

@@ -13,6 +13,7 @@ from support import DATA, relative_error
 
 import packweight as pw
 from packweight.architectures import table
+from packweight.architectures.records import others
 from packweight.architectures.transforms import VALUE_HEAD_COLUMNS
 from packweight.models.gguf.config import export_metadata
 from packweight.models.gguf.weights import export_tensors
@@ -101,6 +102,8 @@ def test_the_table_leads_back_to_the_converters_file(path):
     tensors |= export_tensors(model.config, model.state_dict().items())
     if path.stem in ("internlm2", "minicpm"):  # new files are written as Llama and Granite
         del keys["general.architecture"]
+    if path.stem == "granite_attention":  # the converter repeats it for each layer
+        keys["granite.attention.head_count_kv"] = [keys["granite.attention.head_count_kv"]] * 2
     for key in keys.keys() & stated.keys():
         assert keys[key] == pytest.approx(stated[key]) and type(keys[key]) is type(stated[key]), key
     fused = {name for name in stored if any(part in name for part in ("_qkv", "_gate_up_", "_beta_alpha"))}
@@ -244,6 +247,7 @@ def test_a_malformed_entry_is_refused(wrong, registrations_undone):
 
 def test_an_unlisted_model_type_with_names_of_its_own(tmp_path, registrations_undone):
     """Seed-OSS computes what Qwen2 does, but llama.cpp calls one of its norms differently."""
+    table.ARCHITECTURES.remove(others.SEED_OSS)
     norms = {name: tensor for name, tensor in read_gguf(MODELS / "qwen2.gguf")[1].items() if "ffn_norm" in name}
     renamed = dict.fromkeys(norms) | {name.replace("ffn", "post_attention"): norms[name] for name in norms}
     path = changed(tmp_path, "qwen2", tensors=renamed, architecture="seed_oss")

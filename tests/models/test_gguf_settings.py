@@ -33,8 +33,11 @@ def unchanged_outputs(model_type):
 
 
 def shows_in_short_inputs(change):
-    """Dynamic RoPE acts past the context, sections on images, and Gemma 1 and 2's flag not under eager attention."""
-    return not any(name in str(change) for name in ("dynamic", "mrope_section", "use_bidirectional_attention"))
+    """Dynamic RoPE acts past the context, sections on images, Gemma 1 and 2's flag not under eager attention, and
+    Llama 4's temperature from 8,192 tokens on.
+    """
+    names = ("dynamic", "mrope_section", "use_bidirectional_attention", "attn_temperature", "floor_scale", "attn_scale")
+    return not any(name in str(change) for name in names)
 
 
 def check_change(model_type, change, path, llama_cpp=None):

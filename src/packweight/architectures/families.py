@@ -14,6 +14,8 @@ class Family(NamedTuple):
     # How the rotary module gives each angle: in both halves, twice in a row, once, or as a complex number.
     angles: Literal["halves", "adjacent", "once", "complex"] = "halves"
     rotary_by_layer_type: bool = False
+    rotary_only_in_windows: bool = False  # if the model has a window, the layers without one have no RoPE
+    scales_late_queries: bool = False  # from `original_max_position_embeddings` on, which the engine does not
     rotary_axes: int = 0  # a position has this many coordinates (M-RoPE)
     gated_attention: bool = False  # each head's queries are followed by its gate
     clips: bool = False  # `clip_qkv` applies
@@ -36,11 +38,15 @@ _GLM4 = Family(
     ("input_layernorm", "post_self_attn_layernorm", "post_attention_layernorm", "post_mlp_layernorm"), pairs="adjacent"
 )
 _LFM2 = Family(("operator_norm", None, "ffn_norm", None), "embedding_norm", sigmoid_router=True)
+_NORMS_AFTER = Family((None, "post_attention_layernorm", None, "post_feedforward_layernorm"))
 _QWEN3_NEXT = Family(norm_offset=1, gated_attention=True)
 
 # By transformers' model_type.
 FAMILIES = {
-    "llama": Family(),
+    **dict.fromkeys(("llama", "seed_oss"), Family()),
+    "ministral3": Family(windows="all", scales_late_queries=True),
+    "ernie4_5": Family(pairs="adjacent"),
+    "minimax_m2": Family(sigmoid_router=True),
     **dict.fromkeys(("mistral", "mixtral", "phi3", "qwen3_moe"), Family(windows="all")),
     **dict.fromkeys(("ministral", "qwen2", "qwen2_moe", "qwen3", "smollm3"), _BY_TYPE),
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), _BY_TYPE._replace(rotary_axes=3)),
@@ -62,8 +68,18 @@ FAMILIES = {
     "gpt_oss": _BY_TYPE._replace(angles="once", clamped_swiglu=True),
     "lfm2": _LFM2,
     "lfm2_moe": _LFM2,
-    "olmo2": Family((None, "post_attention_layernorm", None, "post_feedforward_layernorm")),
+    "olmo2": _NORMS_AFTER,
+    "olmo3": _NORMS_AFTER._replace(windows="by_layer_type", rotary_by_layer_type=True),
     "olmoe": Family(clips=True),
+    "exaone4": _NORMS_AFTER._replace(windows="by_layer_type", rotary_only_in_windows=True),
+}
+# What the engine lacks for the other model types that GGUF files are read as.
+LACKING = {
+    **dict.fromkeys(("cohere", "cohere2", "gpt2", "olmo", "phi", "starcoder2"), "LayerNorm"),
+    "falcon_h1": "layer with both attention and Mamba 2",
+    "hunyuan_v1_dense": "norm of queries and keys after RoPE",
+    "llama4_text": "chunked attention, or experts whose inputs are weighted",
+    "nemotron_h": "layer with only one half, or network without a gate",
 }
 
 

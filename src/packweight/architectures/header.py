@@ -51,6 +51,12 @@ class Header:
         # The shortest decimal with the same float32 is the number that the source's config had.
         return float(str(np.float32(value))) if key in self.keys and isinstance(value, float) else value
 
+    def of_each_layer(self, key: str) -> list[Any]:
+        value = self.per_layer(key)
+        if isinstance(value, list) and len(value) < self.layers:
+            raise PackweightError(f"{self.architecture}.{key} has {len(value)} values for {self.layers} layers")
+        return value[: self.layers] if isinstance(value, list) else [value] * self.layers
+
     @property
     def layers(self) -> int:
         """Without the draft layers at the end, which only speculative decoding runs."""

@@ -12,22 +12,30 @@ import torch
 from torch import Tensor
 
 from packweight.architectures.header import Header
+from packweight.architectures.records.mamba import has_convolution_bias
+from packweight.architectures.records.others import WINDOWED_EXAONE_LAYERS
+from packweight.architectures.routing import SOFTMAX, group_limits
+from packweight.architectures.rules import all_but_every
 
 _NO_WINDOW = 1 << 30
 _GEMMA3N_OWN_KV_LAYERS = 20
 _GEMMA3N_SPARSE_LAYERS = 10
 _GEMMA3N_SPARSITY = 1.6448536  # the normal distribution's 95% quantile
 _GEMMA3N_WIDE = 4096
+_NORMED_COMMAND_R_LAYERS = 64
+_LARGEST_LATENT_EPSILON = 1e-5
 
 # A pattern of tensor names -> the setting that gives rise to them.
 _BIASES = {r"attn_output\.bias": "attention_bias", r"ffn_(gate|up|down)\.bias": "mlp_bias"}
 _DIVISORS = {r"rope_freqs": "rope_parameters"}
 _LONG_ROPE = {r"rope_factors": "rope_parameters"}
 _OWN_HEAD = {r"^output\.weight": "tie_word_embeddings"}
+_MAMBA_BIAS = {r"ssm_in\.bias": "mamba_proj_bias"}
 _EXTRAS = _BIASES | _DIVISORS | _LONG_ROPE
 # It loads a LoRA for any tensor, but looks these up or multiplies with them directly, which leaves the LoRA out.
 _NO_LORA = re.compile(
-    r"position_embd|per_layer_(token_embd|model_proj)|altup_(proj|unembd_proj|router)\.|attn_rel_b|conv|_norm\."
+    r"position_embd|per_layer_(token_embd|model_proj)|altup_(proj|unembd_proj|router)\.|attn_rel_b|(?<!short)conv|_norm\."
+    r"|attn_(q_a|q_b|kv_a_mqa|kv_b|k_b|v_b)\.|ffn_latent"
 )
 
 
@@ -45,6 +53,12 @@ class Loader:
     size_limits: Callable[[Header], dict[str, bool]] = lambda header: {}
     # Tensors that it loads and never uses.
     unused_tensors: Callable[[Header], dict[str, Tensor]] = lambda header: {}
+    # A setting that it follows in a way of its own, which no key states -> how, if it does so in this file.
+    quirks: Callable[[Header], dict[str, str | bool]] = lambda header: {}
+    no_lora: tuple[str, ...] = ()  # patterns, besides those for all architectures
+
+    def applies_lora(self, name: str) -> bool:
+        return name.endswith(".weight") and not any(re.search(each, name) for each in (_NO_LORA, *self.no_lora))
 
     def view(self, header: Header) -> Header:
         """The header that states what llama.cpp computes for this one."""
@@ -54,14 +68,14 @@ class Loader:
         return header.with_keys(ignored | self.fixed_keys(header))
 
     def misfit(self, header: Header) -> tuple[str, str] | None:
-        """A setting whose tensors llama.cpp cannot load, and why."""
+        """A setting whose tensors llama.cpp cannot load, or that it computes otherwise, and why."""
         for pattern, setting in self.unknown_tensors.items():
             if name := next((name for name in header.shapes if re.search(pattern, name)), None):
                 return setting, f"llama.cpp has no place for the tensor {name}"
         for name, setting in self.required_tensors.items():
             if name not in header.shapes:
                 return setting, f"llama.cpp needs the tensor {name}"
-        return None
+        return next(((setting, f"llama.cpp {how}") for setting, how in self.quirks(header).items() if how), None)
 
 
 def has_one_sided_window(header: Header) -> bool:
@@ -81,12 +95,12 @@ def _olmoe_limits(header: Header) -> dict[str, bool]:
     return _square_attention(header) | {"num_key_value_heads = num_attention_heads": ungrouped}
 
 
-def _qwen35_limits(header: Header) -> dict[str, bool]:
+def _delta_net_limits(header: Header) -> dict[str, bool]:
     square = header.get("ssm.inner_size") == header.get("ssm.state_size") * header.get("ssm.time_step_rank")
     return {
         "linear_key_head_dim = linear_value_head_dim": square,
         "both kinds of layer_types": len(set(header.get("attention.recurrent_layers"))) == 2,
-        "sum(mrope_section) <= head_dim": sum(header.get("rope.dimension_sections"))
+        "sum(mrope_section) <= head_dim": sum(header.get("rope.dimension_sections", ()))
         <= header.get("attention.key_length"),
     }
 
@@ -155,6 +169,70 @@ def _gemma4_limits(header: Header) -> dict[str, bool]:
     }
 
 
+def _deepseek_limits(header: Header) -> dict[str, bool]:
+    is_lite = header.layers in (26, 27) or (header.layers, header.get("vocab_size")) == (48, 128256)
+    return group_limits(header) | {
+        f"no q_lora_rank in a model of {header.layers} layers": not (is_lite and header.get("attention.q_lora_rank"))
+    }
+
+
+def _deepseek_quirks(header: Header) -> dict[str, str | bool]:
+    stretched = header.get("rope.scaling.factor", 1) != 1 and not header.get("rope.scaling.yarn_log_multiplier", 0)
+    softmax_groups = header.get("expert_gating_func") == SOFTMAX and header.get("expert_group_count", 1) > 1
+    # The released models' epsilons are too small for the difference to show.
+    large_epsilon = header.get("attention.layer_norm_rms_epsilon") > _LARGEST_LATENT_EPSILON
+    return {
+        "rope_parameters": stretched and "scales all attention logits, as only YaRN with mscale_all_dim does",
+        "topk_method": softmax_groups and "ranks a group of experts by its best two, and not by its best",
+        "rms_norm_eps": large_epsilon and "normalises the latents with it, where transformers always takes 1e-6",
+    }
+
+
+def _llama4_limits(header: Header) -> dict[str, bool]:
+    step, layers = header.get("interleave_moe_layer_step"), range(header.layers)
+    sparse = [f"blk.{layer}.ffn_gate_inp.weight" in header.shapes for layer in layers]
+    return {
+        "experts in evenly spaced moe_layers": bool(step) and sparse == [(layer + 1) % step == 0 for layer in layers],
+        "a chunked layer among the layer_types": header.get("attention.sliding_window", None) != 0,
+        "4 layers or more": header.layers >= 4,
+    }
+
+
+def _llama4_keys(header: Header) -> dict[str, Any]:
+    return {"attention.rope_pattern": all_but_every(4, header.layers)}
+
+
+def _hybrid_limits(header: Header) -> dict[str, bool]:
+    return {"both kinds of layer_types": len({*map(bool, header.per_layer("attention.head_count_kv"))}) == 2}
+
+
+def _mamba_limits(header: Header) -> dict[str, bool]:
+    has_mamba = any(name.endswith("ssm_conv1d.weight") for name in header.shapes)
+    return {"a bias in the convolutions": has_convolution_bias(header) or not has_mamba}
+
+
+def _granite_hybrid_limits(header: Header) -> dict[str, bool]:
+    doubles = header.get("ssm.inner_size") == 2 * header.get("embedding_length")
+    return _mamba_limits(header) | {"mamba_expand = 2": doubles}
+
+
+def _command_r_limits(header: Header) -> dict[str, bool]:
+    as_assumed = ("blk.0.attn_q_norm.weight" in header.shapes) == (header.layers >= _NORMED_COMMAND_R_LAYERS)
+    return {f"use_qk_norm from {_NORMED_COMMAND_R_LAYERS} layers on, and only then": as_assumed}
+
+
+def _exaone_keys(header: Header) -> dict[str, Any]:
+    return {} if header.layers == WINDOWED_EXAONE_LAYERS else {"attention.sliding_window": None}
+
+
+def _all(*limits: Callable[[Header], dict[str, bool]]) -> Callable[[Header], dict[str, bool]]:
+    return lambda header: {demand: met for each in limits for demand, met in each(header).items()}
+
+
+def _keeping(*keys: str) -> Callable[[Header], dict[str, Any]]:
+    return lambda header: {key: header.get(key, None) for key in keys}
+
+
 def _ignoring(*keys: str) -> Callable[[Header], dict[str, Any]]:
     return lambda header: dict.fromkeys(keys)
 
@@ -165,16 +243,21 @@ _SQUARE_WITH_HEAD = replace(_SQUARE, needs_head=True)
 _TIED = Loader(_EXTRAS | _OWN_HEAD)
 # It also normalises the linear layers' queries and keys with this epsilon, where transformers always takes 1e-6.
 _QWEN35 = Loader(
-    rotates_part=True, size_limits=_qwen35_limits, fixed_keys=lambda header: {"attention.layer_norm_rms_epsilon": 1e-6}
+    rotates_part=True,
+    size_limits=_delta_net_limits,
+    fixed_keys=lambda header: {"attention.layer_norm_rms_epsilon": 1e-6},
 )
+_LFM2 = replace(_SQUARE, unknown_tensors={r"shortconv.*bias": "conv_bias"} | _DIVISORS | _LONG_ROPE)
+# It has no RoPE, whatever its files say.
+_NEMOTRON = Loader({r"ssm_in\.bias": "use_bias"}, rotates_part=True, size_limits=_mamba_limits)
 _ANYTHING = Loader(unknown_tensors={}, rotates_part=True)
 
 _LOADERS = {
     **dict.fromkeys(("llama", "granite", "granitemoe", "minicpm"), _LLAMA),
-    **dict.fromkeys(("qwen3", "qwen3moe", "gemma3"), Loader()),
+    **dict.fromkeys(("qwen3", "qwen3moe", "gemma3", "hunyuan-dense"), Loader()),
     **dict.fromkeys(("olmo", "qwen2"), _SQUARE),
     **dict.fromkeys(("internlm2", "qwen2moe"), _SQUARE_WITH_HEAD),
-    **dict.fromkeys(("qwen35", "qwen35moe"), _QWEN35),
+    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _QWEN35),
     "gemma": _TIED,
     "gemma2": replace(_TIED, size_limits=_sliding_layer),
     "smollm3": Loader(fixed_keys=_ignoring("attention.rope_pattern")),
@@ -200,13 +283,41 @@ _LOADERS = {
         required_tensors={"blk.0.attn_output.bias": "attention_bias"},
         needs_head=True,
         size_limits=_sliding_layer,
-        fixed_keys=lambda header: {"rope.scaling.yarn_truncate": header.get("rope.scaling.yarn_truncate", None)},
+        fixed_keys=_keeping("rope.scaling.yarn_truncate"),
     ),
+    "mistral3": replace(_LLAMA, fixed_keys=_keeping("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow")),
+    "llama4": Loader(_BIASES | _LONG_ROPE, size_limits=_llama4_limits, fixed_keys=_llama4_keys),
+    "deepseek2": Loader(size_limits=_deepseek_limits, quirks=_deepseek_quirks, no_lora=(r"attn_q\.|^output\.",)),
+    "glm4moe": Loader(rotates_part=True, size_limits=group_limits),
+    "minimax-m2": Loader(needs_head=True, rotates_part=True),
+    "lfm2": _LFM2,
+    "lfm2moe": _LFM2,
+    "granitehybrid": Loader(_MAMBA_BIAS | _LONG_ROPE, size_limits=_granite_hybrid_limits),
+    "nemotron_h": _NEMOTRON,
+    "nemotron_h_moe": replace(
+        _NEMOTRON,
+        unknown_tensors={r"ssm_in\.bias": "use_bias", r"(shexp|latent_up)\.bias": "mlp_bias"},
+        size_limits=_all(_mamba_limits, group_limits),
+    ),
+    "falcon-h1": Loader(
+        {r"attn_output\.bias": "attention_bias", r"ssm_out\.bias": "projectors_bias"}
+        | _MAMBA_BIAS
+        | _DIVISORS
+        | _LONG_ROPE,
+        size_limits=_mamba_limits,
+    ),
+    "command-r": replace(_TIED, size_limits=_all(_square_attention, _command_r_limits)),
+    "cohere2": replace(_TIED, size_limits=_all(_square_attention, _sliding_layer)),
+    "phi2": replace(
+        _SQUARE_WITH_HEAD, unknown_tensors={r"attn_q_norm": "qk_layernorm"} | _DIVISORS | _LONG_ROPE, rotates_part=True
+    ),
+    "starcoder2": replace(
+        _SQUARE, unknown_tensors=_DIVISORS | _LONG_ROPE, required_tensors={"blk.0.attn_output.bias": "use_bias"}
+    ),
+    "exaone4": replace(_SQUARE, unknown_tensors=_LONG_ROPE, fixed_keys=_exaone_keys),
+    "ernie4_5": Loader({r"ffn_down\.bias": "use_bias"} | _DIVISORS | _LONG_ROPE),
+    "seed_oss": Loader(_EXTRAS | {r"attn_output\.bias": "attention_out_bias"}),
 }
-
-
-def applies_lora(name: str) -> bool:
-    return name.endswith(".weight") and not _NO_LORA.search(name)
 
 
 def loader_of(architecture: str) -> Loader:

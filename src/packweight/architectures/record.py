@@ -1,12 +1,16 @@
 """What the table of architectures can say about each of them."""
 
+import copy
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from packweight.architectures.header import Header
-from packweight.architectures.transforms import Transform
+from packweight.architectures.transforms import Transform, scale_rows
 
 Values = dict[str, Any]
 
@@ -26,6 +30,17 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class Multipliers:
+    """Settings for which a file has no keys, since they are multiplied into its weights."""
+
+    neutral: Mapping[str, Any]  # the values that they have from then on
+    factors: Callable[[str, Any], Tensor]  # of a parameter's name and the config: one for each row, or for all
+
+    def transform(self, model_name: str) -> Transform:
+        return scale_rows(partial(self.factors, model_name))
+
+
+@dataclass(frozen=True)
 class Architecture:
     name: str  # general.architecture
     model_type: str  # in transformers
@@ -41,6 +56,11 @@ class Architecture:
     # Chooses among entries of one name: the last that holds is taken.
     when: Callable[[Header], bool] = lambda header: True
     model_class: str | None = None  # None: the model type's causal language model
+    # Chooses among entries of one model type: the first that holds for a config writes it.
+    writes: Callable[[Any], bool] = lambda config: True
+    # The keys that say how the tensors are laid out. A file that is saved again does not keep its own.
+    layout_keys: tuple[str, ...] = ()
+    multipliers: Multipliers | None = None
 
     def file_names(self, model_name: str) -> tuple[str, ...] | None:
         for template, suffix, layer in _readings(model_name):
@@ -56,7 +76,12 @@ class Architecture:
         return None
 
     def transforms_of(self, model_name: str) -> list[Transform]:
-        return [transform for pattern, transform in self.transforms if re.search(pattern, model_name)]
+        listed = [transform for pattern, transform in self.transforms if re.search(pattern, model_name)]
+        return [*listed, self.multipliers.transform(model_name)] if self.multipliers else listed
+
+    def drop_multipliers(self, config: Any) -> None:
+        """Makes `config` that of the weights as a file holds them."""
+        config.update(copy.deepcopy(dict(self.multipliers.neutral)) if self.multipliers else {})
 
 
 def layer_number(name: str) -> int | None:

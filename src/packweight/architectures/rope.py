@@ -22,6 +22,7 @@ _DEFAULT_BASE = 10000.0
 _MOST_PAIRS = 1 << 16
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _FACTOR, _SCALE = "rope.scaling.factor", "rope.scaling.attn_factor"
+_STRENGTH, _TEMPERATURE = "rope.scaling.yarn_log_multiplier", "attention.temperature_scale"
 _YARN_KEYS = {name: f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "truncate")}
 
 
@@ -149,11 +150,17 @@ def _write(rope: Values, config: Any) -> Values:
     return keys
 
 
-def _write_yarn(rope: Values, config: Any) -> Values:
+def _yarn_factors(rope: Values, config: Any) -> tuple[float, float | None]:
+    """The divisor of the positions, and the scale of the cosines and sines unless it is the usual one."""
     factor = float(rope.get("factor") or config.max_position_embeddings / rope[_ORIGINAL_LENGTH])
     scale = rope.get("attention_factor")
     if scale is None and rope.get("mscale") and rope.get("mscale_all_dim"):
         scale = _yarn_scale(factor, rope["mscale"]) / _yarn_scale(factor, rope["mscale_all_dim"])
+    return factor, scale
+
+
+def _write_yarn(rope: Values, config: Any) -> Values:
+    factor, scale = _yarn_factors(rope, config)
     return {
         "rope.scaling.type": "yarn",
         _FACTOR: factor,
@@ -225,7 +232,70 @@ def _write_sections(config: Any) -> Values:
     return {"rope.dimension_sections": sections and [*sections, 0][:4]}
 
 
+def _read_latent_yarn(header: Header, values: Values) -> Values:
+    header.require(_SCALE, 1.0)  # llama.cpp would apply it to the values without RoPE too
+    rope, strength = values["rope_parameters"], round(10 * header.get(_STRENGTH, 0.0), 6)
+    if rope["rope_type"] != "yarn" or not strength:
+        return {}
+    return {"rope_parameters": rope | {"mscale": strength, "mscale_all_dim": strength}}
+
+
+def _write_strength(config: Any, unit: float, numerator: float | None = None) -> Values:
+    """llama.cpp then divides YaRN's scale at `numerator` by that at the strength. None: they cancel."""
+    rope = config.rope_parameters
+    if rope["rope_type"] != "yarn" or not (strength := rope.get("mscale_all_dim")):
+        return {}
+    factor, scale = _yarn_factors(rope, config)
+    rest = (scale or _yarn_scale(factor)) * _yarn_scale(factor, strength) / _yarn_scale(factor, numerator or strength)
+    return {_STRENGTH: unit * strength, _SCALE: None if math.isclose(rest, 1) else rest}
+
+
+def _read_ministral(header: Header, values: Values) -> Values:
+    rope = dict(values["rope_parameters"])
+    if rope["rope_type"] == "yarn" and (strength := header.get(_STRENGTH, 0)):
+        rope |= {"mscale": 1.0, "mscale_all_dim": strength}
+        if "attention_factor" in rope:
+            rope["attention_factor"] /= _yarn_scale(rope["factor"], strength)
+    if _TEMPERATURE in header.keys:
+        length = header.get("rope.scaling.original_context_length", 0) or values["max_position_embeddings"]
+        if rope.setdefault(_ORIGINAL_LENGTH, length) != length:
+            raise PackweightError(f"transformers' model has one {_ORIGINAL_LENGTH} for RoPE and for {_TEMPERATURE}")
+        rope["llama_4_scaling_beta"] = header.get(_TEMPERATURE)
+    return {"rope_parameters": rope}
+
+
+def _write_ministral(config: Any) -> Values:
+    rope, keys = config.rope_parameters, _write_strength(config, 1.0, numerator=1.0)
+    if (beta := rope.get("llama_4_scaling_beta")) is None:
+        return keys
+    return keys | {_TEMPERATURE: float(beta), "rope.scaling.original_context_length": rope[_ORIGINAL_LENGTH]}
+
+
+def _ntk_base(base: float, alpha: float, size: int) -> float:
+    return base * alpha ** (size / (size - 2))
+
+
+def _read_ntk(header: Header, values: Values) -> Values:
+    if alpha := header.get("rope.scaling.alpha", 0):
+        base = _ntk_base(header.get("rope.freq_base", _DEFAULT_BASE), alpha, values["head_dim"])
+        header = header.with_keys({"rope.freq_base": base})
+    return _read_for_all_layers(header, values)
+
+
+def _write_ntk(config: Any) -> Values:
+    rope = config.rope_parameters
+    if rope["rope_type"] == "dynamic" and rope.get("alpha"):
+        rope = {"rope_theta": _ntk_base(rope["rope_theta"], rope["alpha"], head_size(config))}
+    return _write(rope, config)
+
+
 ROPE = Rule(_read_for_all_layers, lambda config: _write(config.rope_parameters, config))
 # Granite's files use rope.scaling.finetuned to say whether there is any RoPE.
 OPTIONAL_ROPE = Rule(_read_switch)
+# These two follow ROPE. DeepSeek's YaRN scales all attention logits, and its files state a tenth of the strength.
+LATENT_YARN = Rule(_read_latent_yarn, lambda config: _write_strength(config, 0.1))
+# Ministral 3 also scales its queries by their position.
+MINISTRAL_YARN = Rule(_read_ministral, _write_ministral)
+# Hunyuan's "dynamic" RoPE is only another base.
+NTK_ROPE = Rule(_read_ntk, _write_ntk)
 SECTIONS = Rule(lambda header, values: {}, _write_sections)

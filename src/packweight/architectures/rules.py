@@ -7,14 +7,16 @@ from packweight.architectures.record import Rule, Values
 from packweight.architectures.sizes import head_size
 from packweight.errors import PackweightError
 
-_SLIDING, FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
+_SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _USUAL_MROPE_SECTIONS = (11, 11, 10)
 _OLMO_EPSILON = 1e-5  # OLMo's norm has no parameters, and this is no part of the config
 
 
 def _read_heads(header: Header, values: Values) -> Values:
     heads = values["num_attention_heads"]
-    key_heads = header.get("attention.head_count_kv", heads)
+    listed = header.per_layer("attention.head_count_kv", heads)
+    has_attention = not isinstance(listed, list) or any(listed)
+    key_heads = header.get("attention.head_count_kv", heads) if has_attention else heads
     if heads < 1 or key_heads < 1 or heads % key_heads:
         raise PackweightError(f"{heads} attention heads cannot share {key_heads} key heads")
     return {
@@ -41,6 +43,22 @@ def _read_biases(header: Header, values: Values) -> Values:
 HEADS = Rule(_read_heads, _write_heads)
 BIASES = Rule(_read_biases)
 QKV_BIAS = Rule(lambda header, values: {"qkv_bias": _read_biases(header, values)["attention_bias"]})
+QK_NORM = Rule(lambda header, values: {"use_qk_norm": "blk.0.attn_q_norm.weight" in header.shapes})
+# For the configs that assume one by default.
+DRAFT_LAYERS = Rule(lambda header, values: {"num_nextn_predict_layers": header.get("nextn_predict_layers", 0)})
+
+
+def layers_without_keys(kind: str) -> Rule:
+    """A hybrid model's layers of this kind, which have no attention, are those with 0 key heads."""
+
+    def read(header: Header, values: Values) -> Values:
+        return {"layer_types": [FULL if heads else kind for heads in header.of_each_layer("attention.head_count_kv")]}
+
+    def write(config: Any) -> Values:
+        heads = config.num_key_value_heads
+        return {"attention.head_count_kv": [0 if each == kind else heads for each in config.layer_types]}
+
+    return Rule(read, write)
 
 
 def fractional_rope(fraction: float) -> Rule:
@@ -48,7 +66,7 @@ def fractional_rope(fraction: float) -> Rule:
     return Rule(lambda header, values: {"partial_rotary_factor": fraction})
 
 
-def _every(period: int, layers: int) -> list[bool]:
+def all_but_every(period: int, layers: int) -> list[bool]:
     """False for the last layer of each period."""
     return [not period or (layer + 1) % period != 0 for layer in range(layers)]
 
@@ -61,12 +79,12 @@ def sliding_window(period: int, default: int = 0, stated: bool = False) -> Rule:
         if not window:
             return {"layer_types": [FULL] * layers}
         pattern = header.get("attention.sliding_window_pattern", period)
-        slides = pattern[:layers] if isinstance(pattern, list) else _every(pattern, layers)
+        slides = pattern[:layers] if isinstance(pattern, list) else all_but_every(pattern, layers)
         return {"sliding_window": window, "layer_types": [_SLIDING if slide else FULL for slide in slides]}
 
     def write(config: Any) -> Values:
         slides = [kind == _SLIDING for kind in config.layer_types]
-        usual = not stated and slides == _every(period, len(slides))
+        usual = not stated and slides == all_but_every(period, len(slides))
         pattern = {} if usual else {"attention.sliding_window_pattern": slides}
         return {"attention.sliding_window": config.sliding_window if any(slides) else 0, **pattern}
 
@@ -116,7 +134,9 @@ PHI3_LENGTHS = Rule(
 
 LAYERS_WITHOUT_ROPE = Rule(
     lambda header, values: {
-        "no_rope_layers": [*map(int, header.get("attention.rope_pattern", _every(4, values["num_hidden_layers"])))]
+        "no_rope_layers": [
+            *map(int, header.get("attention.rope_pattern", all_but_every(4, values["num_hidden_layers"])))
+        ]
     },
     lambda config: {"attention.rope_pattern": [*map(bool, config.no_rope_layers)]},
 )
@@ -174,7 +194,7 @@ GPT_OSS_SETTINGS = Rule(
 
 def _read_linear_attention(header: Header, values: Values) -> Values:
     layers = values["num_hidden_layers"]
-    linear = _every(header.get("full_attention_interval", 4), layers)
+    linear = all_but_every(header.get("full_attention_interval", 4), layers)
     key_heads = header.per_layer("attention.head_count_kv", None)
     if isinstance(key_heads, list) and 0 in key_heads:  # Ollama's way to say it
         linear = [not count for count in key_heads]
@@ -182,7 +202,7 @@ def _read_linear_attention(header: Header, values: Values) -> Values:
     if values["linear_num_key_heads"] != values["linear_num_value_heads"]:
         header.require("ssm.v_head_reordered", True)
     return {
-        "layer_types": [_LINEAR if is_linear else FULL for is_linear in linear[:layers]],
+        "layer_types": [LINEAR if is_linear else FULL for is_linear in linear[:layers]],
         "linear_value_head_dim": header.get("ssm.inner_size") // values["linear_num_value_heads"],
     }
 
@@ -195,16 +215,18 @@ def _rotating_sections(config: Any) -> list[int]:
 
 
 def _write_linear_attention(config: Any) -> Values:
-    linear = [kind == _LINEAR for kind in config.layer_types]
+    linear = [kind == LINEAR for kind in config.layer_types]
     return {
         "attention.recurrent_layers": linear,
         "full_attention_interval": [*linear, False].index(False) + 1,
         "ssm.inner_size": config.linear_value_head_dim * config.linear_num_value_heads,
-        "rope.dimension_sections": _rotating_sections(config),
     }
 
 
 LINEAR_ATTENTION = Rule(_read_linear_attention, _write_linear_attention)
+INTERLEAVED_SECTIONS = Rule(
+    lambda header, values: {}, lambda config: {"rope.dimension_sections": _rotating_sections(config)}
+)
 
 
 def _read_t5(header: Header, values: Values) -> Values:

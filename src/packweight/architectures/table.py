@@ -5,11 +5,26 @@ from dataclasses import replace
 from typing import Any
 
 from packweight.architectures.record import Architecture
-from packweight.architectures.records import gemma, glm, gpt, granite, llama, olmo, phi, qwen, t5
+from packweight.architectures.records import (
+    cohere,
+    deepseek,
+    falcon,
+    gemma,
+    glm,
+    gpt,
+    granite,
+    lfm,
+    llama,
+    nemotron,
+    olmo,
+    others,
+    phi,
+    qwen,
+    t5,
+)
 from packweight.architectures.records.common import variant
 from packweight.errors import PackweightError
 
-# A model type is written by its first record.
 ARCHITECTURES: list[Architecture] = [
     *llama.RECORDS,
     *granite.RECORDS,
@@ -19,6 +34,12 @@ ARCHITECTURES: list[Architecture] = [
     *phi.RECORDS,
     *glm.RECORDS,
     *gpt.RECORDS,
+    *deepseek.RECORDS,
+    *lfm.RECORDS,
+    *nemotron.RECORDS,
+    *falcon.RECORDS,
+    *cohere.RECORDS,
+    *others.RECORDS,
     *t5.RECORDS,
 ]
 
@@ -27,13 +48,14 @@ def architecture_names() -> str:
     return ", ".join(sorted({entry.name for entry in ARCHITECTURES}))
 
 
-def entry_of_type(model_type: str) -> Architecture | None:
-    return next((entry for entry in ARCHITECTURES if entry.model_type == model_type), None)
+def entry_of_config(config: Any) -> Architecture | None:
+    listed = (entry for entry in ARCHITECTURES if entry.model_type == config.model_type)
+    return next((entry for entry in listed if entry.writes(config)), None)
 
 
 def entry_for(config: Any) -> Architecture:
     """The record by which this config's model is written."""
-    entry = entry_of_type(config.model_type)
+    entry = entry_of_config(config)
     if entry is None:
         raise PackweightError(
             f"the model type {config.model_type!r} has no GGUF architecture; add one with "
@@ -61,8 +83,8 @@ def register_architecture(
         keys: Further config attributes, as in `{"norm_eps": "attention.layer_norm_epsilon"}`. None removes a line.
 
     Example:
-        >>> names = {"model.layers.{}.post_attention_layernorm": "blk.{}.post_attention_norm"}
-        >>> pw.register_architecture("my_model", "seed_oss", like="qwen3", tensors=names)
+        >>> keys = {"rms_norm_eps": None, "layer_norm_eps": "attention.layer_norm_epsilon"}
+        >>> pw.register_architecture("stablelm", "stablelm", like="qwen3", keys=keys)
     """
     if not isinstance(name, str) or not isinstance(model_type, str):
         raise PackweightError(f"an architecture's name and model_type are strings, not {name!r} and {model_type!r}")

@@ -21,7 +21,7 @@ class Transform:
 
     read: Callable[[Tensor, Any], Tensor]
     write: Callable[[Tensor, Any], Tensor]
-    moves: Literal["rows", "columns"] | None = None  # of the matrix [out, in], if it reorders them
+    moves: Literal["rows", "columns"] | None = None  # of the matrix [out, in], if it reorders or scales them
 
 
 def _reorder(order: Callable[[int, Any], Tensor], dim: int = 0) -> Transform:
@@ -95,12 +95,55 @@ def _value_heads_after_keys(size: int, config: Any) -> Tensor:
     return _value_heads(size, config, start=2 * config.linear_num_key_heads * config.linear_key_head_dim)
 
 
+def _delta_net_inputs(size: int, config: Any) -> Tensor:
+    """The model has queries, keys, values and gates for one key head after another; the file has each kind together."""
+    keys = config.linear_key_head_dim
+    places = torch.arange(size).view(config.linear_num_key_heads, -1)
+    values = places.shape[1] // 2 - keys
+    return torch.cat([kind.flatten() for kind in places.split([keys, keys, values, values], dim=1)])
+
+
+def scale_rows(factors: Callable[[Any], Tensor]) -> Transform:
+    """The file's rows are the model's times `factors(config)`."""
+    return Transform(
+        read=lambda tensor, config: _scaled(tensor, 1 / factors(config)),
+        write=lambda tensor, config: _scaled(tensor, factors(config)),
+        moves="rows",
+    )
+
+
+def _scaled(tensor: Tensor, factors: Tensor) -> Tensor:
+    if bool((factors == 1).all()):
+        return tensor
+    if isinstance(tensor, PackedTensor):
+        if tensor.format not in FLOAT_BLOCKS:
+            raise PackweightError(
+                "a GGUF file holds this model's multipliers in its weights, and quantized ones cannot take them up; "
+                "use `packweight quantize` on the source model, which applies them first"
+            )
+        tensor = tensor.dequantize(torch.float32)
+    return tensor.float() * factors.to(tensor.device, torch.float32).view(-1, *[1] * (tensor.dim() - 1))
+
+
+def row_for_each(groups: str) -> Transform:
+    """The file holds a vector as a matrix, with as many rows as the config's attribute `groups` says."""
+    return Transform(
+        read=lambda tensor, _: _dense(tensor).flatten(),
+        write=lambda tensor, config: tensor.reshape(getattr(config, groups), -1),
+    )
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.dequantize(torch.float32) if isinstance(tensor, PackedTensor) else tensor
+
+
 QUERY_PAIRS = _reorder(lambda size, config: _rotary_pairs(size, config.num_attention_heads))
 KEY_PAIRS = _reorder(lambda size, config: _rotary_pairs(size, config.num_key_value_heads))
 MROPE_HALVES = _reorder(_rotary_halves)
 VALUE_HEAD_ROWS = _reorder(_value_heads)
 VALUE_HEAD_COLUMNS = _reorder(_value_heads, dim=-1)
 VALUE_HEADS_AFTER_KEYS = _reorder(_value_heads_after_keys)
+DELTA_NET_INPUTS = _reorder(_delta_net_inputs)
 ALTERNATE_GATE_AND_UP = _reorder(lambda size, _: torch.arange(size).view(-1, 2).t().flatten(), dim=1)
 
 TRANSPOSE = Transform(lambda tensor, _: tensor.transpose(-1, -2), lambda tensor, _: tensor.transpose(-1, -2))
@@ -108,4 +151,5 @@ PLUS_ONE = Transform(lambda tensor, _: tensor.float() - 1, lambda tensor, _: ten
 NEGATIVE_EXP = Transform(lambda tensor, _: (-tensor.float()).log(), lambda tensor, _: -tensor.float().exp())
 SQUEEZE_KERNEL = Transform(lambda tensor, _: tensor.unsqueeze(1), lambda tensor, _: tensor.squeeze(1))
 WHOLE_VOCABULARY = Transform(lambda tensor, _: tensor, _cover_vocabulary)
+ONE_COLUMN = Transform(lambda tensor, _: tensor.flatten(), lambda tensor, _: tensor.reshape(-1, 1))
 ONE_ROW = Transform(lambda tensor, _: tensor.reshape(1, -1), lambda tensor, _: tensor)

@@ -14,6 +14,7 @@ from packweight.kernels.memory import return_freed_memory
 from packweight.models.computed import computed_tensors
 from packweight.models.configs import explain_failure, model_class
 from packweight.models.equip import equip
+from packweight.models.experts import has_transposed_stacks, takes_every_token
 from packweight.models.parameters import pack_floats
 from packweight.models.placement import Device, resolve_device, resolve_dtype
 from packweight.models.placer import (
@@ -145,7 +146,7 @@ def _fitted(model: Any, name: str, place: Place, tensor: Tensor, dtype: torch.dt
         return tensor if is_multiplied(place) else tensor.dequantize(torch.float32)
     if tensor.is_floating_point() and tensor.itemsize == 2 and tensor.dtype != dtype and _has_kernels(model, place):
         # Converting would double its size, or round it.
-        transposed = isinstance(place.owner, Conv1D) or getattr(place.owner, "is_transposed", False)
+        transposed = isinstance(place.owner, Conv1D) or has_transposed_stacks(place.owner)
         return pack_floats(tensor.mT).mT if transposed else pack_floats(tensor)
     return tensor
 
@@ -157,7 +158,8 @@ def _has_kernels(model: Any, place: Place) -> bool:
         return False
     if isinstance(module, nn.Embedding):
         return module.num_embeddings == getattr(model.config.get_text_config(), "vocab_size", None)
-    return isinstance(module, nn.Linear | Conv1D) or (place.tensor.dim() == 3 and hasattr(module, "is_transposed"))
+    has_stacks = hasattr(module, "is_transposed") or takes_every_token(module)
+    return isinstance(module, nn.Linear | Conv1D) or (place.tensor.dim() == 3 and has_stacks)
 
 
 def _embeddings(model: Any) -> dict[str, str]:

@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from packweight.architectures import comfy
-from packweight.architectures.matrices import EMBEDDING, HEAD, LAYER_EMBEDDING, is_matrix
+from packweight.architectures.matrices import EMBEDDING, HEAD, LATENT_KEYS, LAYER_EMBEDDING, is_matrix
 from packweight.formats.format import Format
+from packweight.models.experts import takes_every_token
 from packweight.models.folder.limits import kept_dense
 from packweight.quantizer.layers import inner_model, is_transposed, matrix_kinds, owner
 from packweight.tensor import PackedTensor
@@ -104,14 +105,16 @@ def of_model(model: nn.Module, format: Format) -> Inventory:
         ]
         if form and (known := next(filter(form.file_names, unwrapped), None)):
             weight = _in_llama_form(weight, form, known)
-            is_packable = is_matrix(weight.file_names[0], matrix)
+            # The file holds latent attention's keys transposed, which blocks along the model's rows cannot follow.
+            is_packable = is_matrix(weight.file_names[0], matrix) and not weight.file_names[0].endswith(LATENT_KEYS)
         else:
-            is_packable = kind != "table" and (kind != "convolution" or format.in_gguf)
+            only_in_gguf = kind == "convolution" or takes_every_token(owner(model, names[0])[0])
+            is_packable = kind != "table" and (format.in_gguf or not only_in_gguf)
         if is_packable and 0 not in shape:
             weights.append(weight)
     config: Any = getattr(model, "config", None)
     settings = config.get_text_config().to_dict() if hasattr(config, "get_text_config") else {}
-    settings.setdefault("num_experts", settings.get("num_local_experts"))
+    settings.setdefault("num_experts", settings.get("num_local_experts") or settings.get("n_routed_experts"))
     if form:  # as the file will state them
         settings["num_hidden_layers"] = form.config.num_hidden_layers
         settings["num_attention_heads"] = form.config.num_attention_heads

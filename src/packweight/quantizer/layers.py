@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from packweight.errors import PackweightError
-from packweight.models.experts import STACK_NAMES, is_experts
+from packweight.models.experts import STACK_NAMES, is_experts, takes_every_token
 from packweight.tensor import PackedTensor
 
 Patterns = str | re.Pattern[str] | Collection[str | re.Pattern[str]] | None
@@ -46,7 +46,7 @@ def matrix_kinds(model: nn.Module) -> Iterator[tuple[list[str], str]]:
         module, tables = modules[0], [module for module in modules if isinstance(module, nn.Embedding)]
         if dense.intersection(modules) or any(table.max_norm is not None for table in tables):
             continue  # a lookup with max_norm writes to its table
-        if is_experts(module) and attribute in STACK_NAMES:
+        if (is_experts(module) or takes_every_token(module)) and attribute in STACK_NAMES:
             yield names, "experts"
         elif attribute != "weight":
             continue
@@ -62,7 +62,9 @@ def matrix_kinds(model: nn.Module) -> Iterator[tuple[list[str], str]]:
 
 def is_transposed(module: nn.Module) -> bool:
     """Whether it holds its weights as [..., in, out]."""
-    return bool(module.is_transposed) if is_experts(module) else type(module).__name__ == "Conv1D"
+    if is_experts(module):
+        return bool(module.is_transposed)
+    return takes_every_token(module) or type(module).__name__ == "Conv1D"
 
 
 def inner_model(model: nn.Module) -> tuple[str, Any]:

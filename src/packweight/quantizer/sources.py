@@ -4,6 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -108,6 +109,25 @@ class ModelSource(Source):
                 assign(self.model, {copy: nn.Parameter(torch.empty_like(self.model.get_parameter(copy)))})
                 del ties[copy]
 
+    def fold_multipliers(self) -> None:
+        """Where a GGUF file holds them in its weights, they have to be there before those are quantized."""
+        from packweight.models.gguf.form import llama_form
+
+        form, stored = llama_form(self.model), self.stored
+        if form is None or (multipliers := form.architecture.multipliers) is None:
+            return
+
+        def tensors() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in stored.tensors():
+                scale = multipliers.transform(name)
+                values = tensor.dequantize(torch.float32) if isinstance(tensor, PackedTensor) else tensor
+                scaled = scale.write(values, form.config)
+                yield name, tensor if scaled is values else scaled
+
+        self.stored = replace(stored, config=deepcopy(stored.config), tensors=tensors)
+        for config in (self.stored.config, self.model.config):
+            form.architecture.drop_multipliers(config)
+
     def inventory(self, format: Format) -> Inventory:
         return inventory.of_model(self.model, format)
 
@@ -184,10 +204,13 @@ def open_source(checkpoint: Checkpoint, to_gguf: bool, needs_model: bool, adapte
     """From one llama.cpp file to another no model is needed, so every architecture works and nothing else changes."""
     if adapter and not is_transformers(checkpoint):
         raise PackweightError(f"{checkpoint.path} is no transformers model, so no adapter can be merged into it")
-    if adapter:
-        return MergedSource(checkpoint, adapter)
-    is_copy = to_gguf and _is_llama_file(checkpoint) and not needs_model
-    return ModelSource(checkpoint) if is_transformers(checkpoint) and not is_copy else TensorSource(checkpoint, to_gguf)
+    is_copy = to_gguf and _is_llama_file(checkpoint) and not needs_model and not adapter
+    if is_copy or not is_transformers(checkpoint):
+        return TensorSource(checkpoint, to_gguf)
+    source = MergedSource(checkpoint, adapter) if adapter else ModelSource(checkpoint)
+    if to_gguf:
+        source.fold_multipliers()
+    return source
 
 
 def source_files(checkpoint: Checkpoint) -> list[Path]:

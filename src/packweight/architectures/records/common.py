@@ -17,6 +17,7 @@ def variant(base: Architecture, name: str, model_type: str, **changes: Any) -> A
         changes[table] = {key: merged[key] for key in (*changes.get(table, {}), *merged) if merged[key] is not None}
     changes["defaults"] = {**base.defaults, **changes.get("defaults", {})}
     changes.setdefault("when", lambda header: True)
+    changes.setdefault("writes", lambda config: True)
     return replace(base, name=name, model_type=model_type, **changes)
 
 
@@ -35,6 +36,15 @@ def experts(block: str = "mlp", router: str = "gate") -> dict[str, Any]:
             f"{block}.experts.down_proj": "ffn_down_exps.weight",
         }
     )
+
+
+def shared_expert(module: str) -> dict[str, Any]:
+    return layer({f"{module}.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")})
+
+
+def layer_norm_keys(epsilon: str) -> dict[str, str | None]:
+    """For a model with LayerNorm in place of RMSNorm, whose config has this name for its epsilon."""
+    return {"rms_norm_eps": None, epsilon: "attention.layer_norm_epsilon"}
 
 
 # fmt: off

@@ -1,9 +1,51 @@
 """Granite, which is Llama with multipliers."""
 
+from typing import Any
+
 from packweight.architectures import rules
-from packweight.architectures.records.common import EXPERT_KEYS, experts, variant
+from packweight.architectures.header import Header
+from packweight.architectures.record import Rule, Values
+from packweight.architectures.records import mamba
+from packweight.architectures.records.common import EXPERT_KEYS, experts, layer, variant
 from packweight.architectures.records.llama import LLAMA
 from packweight.architectures.rope import OPTIONAL_ROPE
+from packweight.errors import PackweightError
+
+
+def _shared_network(suffix: str) -> dict[str, Any]:
+    gate_and_up = (f"ffn_gate{suffix}", f"ffn_up{suffix}")
+    return layer({"shared_mlp.input_linear": gate_and_up, "shared_mlp.output_linear": f"ffn_down{suffix}"})
+
+
+def _has_shared_expert(header: Header) -> bool:
+    return "blk.0.ffn_up_shexp.weight" in header.shapes
+
+
+def _read_shared_expert(header: Header, values: Values) -> Values:
+    width = rules.rows_of(header, "ffn_up_shexp.weight") if _has_shared_expert(header) else 0
+    return {"shared_intermediate_size": width}
+
+
+def _read_hybrid(header: Header, values: Values) -> Values:
+    expand, rest = divmod(header.get("ssm.inner_size"), values["hidden_size"])
+    if rest:
+        raise PackweightError("ssm.inner_size is no multiple of embedding_length, as transformers' model needs")
+    return {
+        "mamba_expand": expand,
+        "mamba_conv_bias": mamba.has_convolution_bias(header),
+        "position_embedding_type": "rope" if header.get("rope.scaling.finetuned", True) else "nope",
+    }
+
+
+def _write_hybrid(config: Any) -> Values:
+    has_rope = config.position_embedding_type == "rope"
+    return {"ssm.inner_size": config.mamba_expand * config.hidden_size, "rope.scaling.finetuned": has_rope}
+
+
+_SHARED_EXPERT = Rule(
+    _read_shared_expert, lambda config: {"expert_shared_feed_forward_length": config.shared_intermediate_size}
+)
+_HYBRID_RULES = (rules.layers_without_keys(rules.LINEAR), Rule(_read_hybrid, _write_hybrid))
 
 # fmt: off
 _SCALED_LLAMA = variant(
@@ -20,6 +62,23 @@ MINICPM = variant(_SCALED_LLAMA, "minicpm", "granite", rules=(*_SCALED_LLAMA.rul
 GRANITE_MOE = variant(
     _SCALED_LLAMA, "granitemoe", "granitemoe", tensors=experts("block_sparse_moe", "router"), keys=EXPERT_KEYS
 )
+GRANITE_MOE_SHARED = variant(
+    GRANITE_MOE, "granitemoe", "granitemoeshared", tensors=_shared_network("_shexp"),
+    rules=(*GRANITE_MOE.rules, _SHARED_EXPERT), when=_has_shared_expert,
+)
+GRANITE_HYBRID = variant(
+    GRANITE_MOE_SHARED, "granitehybrid", "granitemoehybrid", tensors=mamba.tensors("mamba"), keys=mamba.KEYS,
+    rules=(*GRANITE_MOE_SHARED.rules, *_HYBRID_RULES),
+    transforms=(*LLAMA.transforms, *mamba.transforms_of("mamba", "mamba_n_groups")),
+    writes=lambda config: bool(config.num_local_experts),
+)
+# Without experts, the shared one is the layer's network.
+DENSE_GRANITE_HYBRID = variant(
+    GRANITE_HYBRID, "granitehybrid", "granitemoehybrid", tensors=_shared_network(""),
+    keys={**dict.fromkeys((*EXPERT_KEYS, "intermediate_size")), "shared_intermediate_size": "feed_forward_length"},
+    defaults=dict.fromkeys(EXPERT_KEYS, 0), rules=(*GRANITE_MOE.rules, *_HYBRID_RULES),
+    when=lambda header: not header.get("expert_count", 0),
+)
 # fmt: on
 
-RECORDS = (GRANITE, MINICPM, GRANITE_MOE)
+RECORDS = (GRANITE, MINICPM, GRANITE_MOE, GRANITE_MOE_SHARED, GRANITE_HYBRID, DENSE_GRANITE_HYBRID)

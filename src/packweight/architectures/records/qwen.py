@@ -1,14 +1,19 @@
 """Qwen."""
 
 from packweight.architectures import rules, transforms
-from packweight.architectures.records.common import DECODER, NUM_EXPERTS_KEYS, SILU_DECODER, experts, layer, variant
+from packweight.architectures.records.common import (
+    DECODER,
+    NUM_EXPERTS_KEYS,
+    SILU_DECODER,
+    experts,
+    layer,
+    shared_expert,
+    variant,
+)
 from packweight.architectures.rope import ROPE
 
 # fmt: off
-_SHARED_EXPERT = layer({
-    "mlp.shared_expert.gate_proj": "ffn_gate_shexp", "mlp.shared_expert.up_proj": "ffn_up_shexp",
-    "mlp.shared_expert.down_proj": "ffn_down_shexp", "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-})
+_SHARED_EXPERT = shared_expert("mlp.shared_expert") | layer({"mlp.shared_expert_gate": "ffn_gate_inp_shexp"})
 _SHARED_EXPERT_GATE = (r"shared_expert_gate\.", transforms.ONE_ROW)
 
 QWEN2 = variant(SILU_DECODER, "qwen2", "qwen2", defaults={"use_sliding_window": False}, rules=(rules.HEADS, ROPE))
@@ -21,6 +26,11 @@ QWEN2_MOE = variant(
 QWEN3_MOE = variant(
     QWEN3, "qwen3moe", "qwen3_moe", tensors=experts(), keys=NUM_EXPERTS_KEYS,
     defaults={"norm_topk_prob": True}, rules=(*QWEN3.rules, rules.EXPERT_WIDTH),
+)
+_DELTA_NET_RULES = (rules.fractional_rope(0.25), *DECODER.rules, rules.LINEAR_ATTENTION)
+_DELTA_NET_TRANSFORMS = (
+    (r"(?<!linear_attn\.)norm\.weight", transforms.PLUS_ONE), (r"conv1d", transforms.SQUEEZE_KERNEL),
+    (r"A_log", transforms.NEGATIVE_EXP),
 )
 QWEN35 = variant(
     SILU_DECODER, "qwen35", "qwen3_5_text",
@@ -35,14 +45,12 @@ QWEN35 = variant(
         "linear_conv_kernel_dim": "ssm.conv_kernel", "linear_key_head_dim": "ssm.state_size",
         "linear_num_key_heads": "ssm.group_count", "linear_num_value_heads": "ssm.time_step_rank",
     },
-    rules=(rules.fractional_rope(0.25), *DECODER.rules, rules.LINEAR_ATTENTION),
+    rules=(*_DELTA_NET_RULES, rules.INTERLEAVED_SECTIONS),
     transforms=(
-        (r"(?<!linear_attn\.)norm\.weight", transforms.PLUS_ONE),
         (r"in_proj_qkv|conv1d", transforms.VALUE_HEADS_AFTER_KEYS),
         (r"in_proj_[zba]\.|A_log|dt_bias", transforms.VALUE_HEAD_ROWS),
         (r"out_proj", transforms.VALUE_HEAD_COLUMNS),
-        (r"conv1d", transforms.SQUEEZE_KERNEL),
-        (r"A_log", transforms.NEGATIVE_EXP),
+        *_DELTA_NET_TRANSFORMS,
     ),
 )
 QWEN35_MOE = variant(
@@ -51,6 +59,18 @@ QWEN35_MOE = variant(
     rules=(*QWEN35.rules, rules.EXPERT_WIDTH, rules.SHARED_EXPERT_WIDTH),
     transforms=(*QWEN35.transforms, _SHARED_EXPERT_GATE),
 )
+QWEN3_NEXT = variant(
+    QWEN35_MOE, "qwen3next", "qwen3_next",
+    tensors=layer({"linear_attn.in_proj_qkvz": ("attn_qkv", "attn_gate"), "linear_attn.in_proj_ba": "ssm_ba"}),
+    keys={"intermediate_size": "feed_forward_length"}, defaults={"norm_topk_prob": True},
+    rules=(*_DELTA_NET_RULES, rules.EXPERT_WIDTH, rules.SHARED_EXPERT_WIDTH),
+    transforms=(*_DELTA_NET_TRANSFORMS, _SHARED_EXPERT_GATE, (r"in_proj_qkvz", transforms.DELTA_NET_INPUTS)),
+)
+# The first files hold the delta net's input projection as the model does.
+EARLY_QWEN3_NEXT = variant(
+    QWEN3_NEXT, "qwen3next", "qwen3_next", tensors=layer({"linear_attn.in_proj_qkvz": "ssm_in"}),
+    transforms=QWEN3_NEXT.transforms[:-1], when=lambda header: any(".ssm_in." in name for name in header.shapes),
+)
 # fmt: on
 
-RECORDS = (QWEN2, QWEN3, QWEN2_MOE, QWEN3_MOE, QWEN35, QWEN35_MOE)
+RECORDS = (QWEN2, QWEN3, QWEN2_MOE, QWEN3_MOE, QWEN35, QWEN35_MOE, QWEN3_NEXT, EARLY_QWEN3_NEXT)

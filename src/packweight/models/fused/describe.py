@@ -61,6 +61,13 @@ def rotary_kinds(decoder: Any) -> list[tuple[str, ...]]:
     return [(kind,) for kind in sorted(set(decoder.config.layer_types))] if by_type else [()]
 
 
+def check_position(config: Any, last_position: int) -> None:
+    """For a family that scales late queries."""
+    rope = config.rope_parameters
+    is_early = last_position < rope["original_max_position_embeddings"]
+    require(is_early or not rope["llama_4_scaling_beta"], "its queries are scaled on the way")
+
+
 def _rotary_value(decoder: Any, kind: tuple[str, ...], name: str) -> Any:
     value = getattr(rotary_module(decoder), "_".join((*kind, name)), None)
     require(value is not None, f"its rotary module has no {name}")
@@ -131,6 +138,8 @@ def describe_ends(model: Any, decoder: Any, last_position: int) -> Ends:
     if type(model).__module__ != home or model.model is not decoder:
         wrapper = MULTIMODAL.get(model.config.model_type)
         require(wrapper and scale == 1 and (wrapper.caps_logits or not softcap), "the model has a head of its own")
+    if family.scales_late_queries:
+        check_position(config, last_position)
     check_modules(model.lm_head, "lm_head", home)
     require(type(rotary_module(decoder)).__module__ in (home, "builtins"), "the rotary module is not the stock one")
     per_layer = child(decoder, "embed_tokens_per_layer")

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from packweight import upstream
-from packweight.architectures.families import FAMILIES, MULTIMODAL
+from packweight.architectures.families import FAMILIES, LACKING, MULTIMODAL
 from packweight.errors import PackweightError
 from packweight.kernels.precision import is_exact
 from packweight.models.fused.watch import Watch
@@ -53,7 +53,9 @@ def execution_path(model: nn.Module) -> str:
         raise PackweightError(f"execution_path takes a model, not a {type(model).__name__}")
     forward = _fused_forward(model)
     if forward is None:
-        return "modules (the model has no fused step)"
+        types = (getattr(getattr(module, "config", None), "model_type", "") for module in model.modules())
+        lacking = next(filter(None, map(LACKING.get, types)), None)
+        return f"modules (the engine has no {lacking})" if lacking else "modules (the model has no fused step)"
     obstacle, step = forward.prepare()
     return f"modules ({obstacle})" if obstacle else f"fused step ({step.executor.path()})"
 

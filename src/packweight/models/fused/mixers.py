@@ -41,7 +41,10 @@ def read_mixer(reader: Reader, layer: nn.Module, index: int, kinds: list[tuple[s
     pairs: Pairs = family.pairs
     if hasattr(module, "kv_b_proj") and pairs == "halves" and config.rope_interleave:
         pairs = "adjacent_to_halves"
-    rotation = Rotation(table if kinds and getattr(module, "use_rope", True) else -1, pairs)
+    rotates = kinds and getattr(module, "use_rope", True)
+    if family.rotary_only_in_windows and config.sliding_window is not None:
+        rotates = module.is_sliding
+    rotation = Rotation(table if rotates else -1, pairs)
     if hasattr(module, "kv_b_proj"):
         return _latent_attention(reader, module, rotation)
     return _attention(reader, module, rotation)
@@ -117,9 +120,10 @@ def _head_rows(layer: Linear, heads: int, first: int, count: int) -> Linear:
     terms = tuple(LowRank(term.down.expand(heads, -1, -1), cut(term.up), term.scale) for term in layer.low_rank)
     if layer.dense is not None:
         return Linear(dense=cut(layer.dense), low_rank=terms)
-    require(len(layer.packed) == 1, "kv_b_proj has several formats")
     starts = range(first, layer.outputs, layer.outputs // heads)
-    return Linear((stack_experts([slice_rows(layer.packed, at, at + count)[0] for at in starts]),), low_rank=terms)
+    parts = [part for at in starts for part in slice_rows(layer.packed, at, at + count)]
+    require(len(parts) == heads and len({part.layout for part in parts}) == 1, "kv_b_proj has several formats")
+    return Linear((stack_experts(parts),), low_rank=terms)
 
 
 def _decoded(layer: Linear) -> Tensor:

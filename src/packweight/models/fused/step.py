@@ -15,7 +15,7 @@ from packweight.engine.devices import executor_for, is_native
 from packweight.engine.sequence import Sequence
 from packweight.kernels import COMPUTE_DTYPES
 from packweight.models.fused.cache import is_served, linked
-from packweight.models.fused.describe import describe, rotary_kinds, rotary_module
+from packweight.models.fused.describe import check_position, describe, rotary_kinds, rotary_module
 from packweight.models.fused.masks import is_plain, padding_of
 
 _INPUTS = ("input_ids", "inputs_embeds", "position_ids", "per_layer_inputs")
@@ -64,6 +64,8 @@ class Step:
         seen = 0 if cache is None else int(cache.get_seq_length())
         visible = padding_of(mask, decoder.config, batch, seen, count, self.executor.device)
         positions = self._positions(positions, batch, seen, count, mask is None)
+        if self._family.scales_late_queries:
+            check_position(decoder.config, int(positions.max()))
 
         if ids is not None:
             embeddings = decoder.embed_tokens(ids)

@@ -13,7 +13,7 @@ from packweight.architectures.matrices import EMBEDDING, HEAD
 from packweight.architectures.record import Architecture, Values, layer_number
 from packweight.architectures.records.qwen import QWEN3
 from packweight.architectures.rope import read_sections
-from packweight.architectures.table import ARCHITECTURES, architecture_names, entry_of_type
+from packweight.architectures.table import ARCHITECTURES, architecture_names, entry_of_config
 from packweight.architectures.table import entry_for as entry_for
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
@@ -65,6 +65,7 @@ def _follow_layout(config: Any, header: Header, entry: Architecture) -> None:
     """Gives a config from elsewhere the settings that say how this file's tensors are stored."""
     config.tie_word_embeddings = HEAD not in header.shapes
     config.architectures = [entry.model_class] if entry.model_class else config.architectures
+    entry.drop_multipliers(config)
     if entry.name == "glm4":
         config.rope_parameters.pop("mrope_section", None)
         config.rope_parameters |= read_sections(header)
@@ -83,7 +84,7 @@ def _embedded_config(checkpoint: Checkpoint, header: Header) -> Any:
 
 def _unlisted_entry(checkpoint: Checkpoint, header: Header, config: Any) -> Architecture:
     """The entry of the config's model type, or else one that only renames."""
-    if entry := entry_of_type(config.model_type):
+    if entry := entry_of_config(config):
         return entry
     import gguf
 

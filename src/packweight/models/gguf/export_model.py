@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packweight.architectures.matrices import is_matrix
+from packweight.architectures.matrices import LATENT_KEYS, is_matrix
 from packweight.architectures.ollama import is_of_another_model
 from packweight.architectures.record import Values, layer_number
 from packweight.checkpoints.gguf.file_types import commonest_type, file_type_keys
@@ -78,6 +78,8 @@ class ModelGGUFWriter:
         embedded = {"config": self._config.to_json_string()}
         if not self._form:
             return loaded if is_same and "config" in loaded else loaded | embedded
+        layout = (f"{self._form.architecture.name}.{key}" for key in self._form.architecture.layout_keys)
+        loaded = loaded | {key: settings[key] for key in layout}
         if is_same:
             return loaded
         before = self._settings(original)[0]
@@ -110,8 +112,9 @@ class ModelGGUFWriter:
     def _compare_with_source(self, planned: Mapping[str, Tensor]) -> tuple[set[str], list[str]]:
         """The source file's tensors that the model has unchanged, and those that are no part of the model.
 
-        Loading casts dense tensors, and rounds those that it shifts, so the former get the file's bytes back. The
-        latter are draft layers, a vision tower, and the projections of layers that share their keys.
+        Loading casts dense tensors, rounds those that it shifts, and decodes latent attention's keys, so the former
+        get the file's bytes back. The latter are draft layers, a vision tower, and the projections of layers that
+        share their keys.
         """
         if self._source is None:
             return set(), []
@@ -121,6 +124,8 @@ class ModelGGUFWriter:
             names, current = self._form.file_names(name) if self._form else (name,), planned.get(name)
             if current is None:
                 unused |= set(names)
+            elif isinstance(current, PackedTensor) and names and names[0].endswith(LATENT_KEYS):
+                untouched |= set(names) if _has_values_of(current, stored) else set()
             elif not isinstance(current, PackedTensor) and not current.is_meta and current.numel() == stored.numel():
                 stored = stored.dequantize() if isinstance(stored, PackedTensor) else stored
                 untouched |= set(names) if torch.equal(stored.to(current).reshape(current.shape), current) else set()
@@ -216,6 +221,11 @@ def _comparable(config: Any) -> Values:
         return {key: value for key, value in values.items() if key not in ("architectures", "dtype")}
 
     return json.loads(config.to_json_string(), object_hook=own)
+
+
+def _has_values_of(current: PackedTensor, stored: Tensor) -> bool:
+    stored = stored.dequantize(torch.float32) if isinstance(stored, PackedTensor) else stored.float()
+    return torch.equal(current.dequantize(torch.float32).cpu(), stored)
 
 
 def _close(one: Tensor, other: Tensor) -> bool:

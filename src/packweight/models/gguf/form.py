@@ -35,7 +35,8 @@ def llama_form(model: Any) -> LlamaForm | None:
     text = config.get_text_config() if has_tower and not config.is_encoder_decoder else config
     for architecture in ARCHITECTURES:
         wanted = architecture.model_class
-        if architecture.model_type == text.model_type and (type(model).__name__ == wanted if wanted else head):
+        is_of_type = architecture.model_type == text.model_type and architecture.writes(text)
+        if is_of_type and (type(model).__name__ == wanted if wanted else head):
             break
     else:
         return None

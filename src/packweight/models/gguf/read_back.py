@@ -27,6 +27,7 @@ def plan_header(config: Any, entry: Architecture) -> tuple[Values, Values, Value
     """llama.cpp's keys, the settings for our own key, and the tensors that are no parameters of the model."""
     config = copy.deepcopy(config)
     config.architectures = [entry.model_class] if entry.model_class else None
+    entry.drop_multipliers(config)
     try:
         header, tensors = _first_plan(config, entry)
         header, own = _checked(header, config)

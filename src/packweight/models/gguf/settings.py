@@ -67,7 +67,7 @@ def check_layers(header: Header, layers: int) -> int:
 def _check_settings(header: Header, values: Values) -> None:
     if not 0 <= header.get("expert_used_count", 0) <= header.get("expert_count", 0):
         raise PackweightError("it uses more experts than it has")
-    if header.get("expert_group_count", 0):
+    if header.get("expert_group_count", 0) and "n_group" not in values:
         header.require("expert_group_count", 1)
     # Our first files stated a partial_rotary_factor even if the model ignored it.
     if not loader_of(header.architecture).rotates_part and "rope.dimension_count" not in header.own_keys:

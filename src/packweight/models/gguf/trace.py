@@ -27,6 +27,8 @@ _LONGEST_CONTEXT = 1 << 21
 _TOKENS = 4
 # A model that takes no positions needs real distances: T5's last bucket begins at 128.
 _TOKENS_WITHOUT_POSITIONS = 160
+# The chunks in which Mamba's scan is computed change nothing in it, and long ones take much memory.
+_CHUNK_SIZES = ("chunk_size", "mamba_chunk_size")
 _ROUNDING = 2e-5  # of constants that a file holds as float32, and of what is computed from them
 _ACTIVATIONS = tuple({kind[0] if isinstance(kind, tuple) else kind for kind in dict.values(ACT2CLS)})
 _context: ContextVar[int] = ContextVar("context")
@@ -73,6 +75,7 @@ def _weightless_model(config: Any) -> Any:
     AttentionInterface.register(_IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
     config.return_dict, config.output_attentions, config.output_hidden_states = True, False, False
+    config.update({name: _TOKENS for name in _CHUNK_SIZES if hasattr(config, name)})
     model = build_skeleton(config, attn_implementation=_IMPLEMENTATION, experts_implementation="eager").eval()
     stored = model.state_dict()
     assign(model, unstored_buffers(model, stored))
@@ -110,6 +113,9 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention
         for name, option in sorted(options.items())
         if not isinstance(option, bool | None) and name not in ("sliding_window", "dropout")
     ]
+    # Llama 4 scales queries by their place in the input, which so few tokens would not show.
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        settings += [("floor_scale", module.floor_scale), ("attn_scale", module.attn_scale)]
     return _attend(query, key, value, attention_mask, causal, settings), None
 
 
@@ -141,7 +147,7 @@ class _Recorder(TorchFunctionMode):
             return args[0]
         inputs = list(_leaves([args, list(kwargs.items())]))
         # RoPE is compared by its angles, since their sines magnify rounding.
-        if name not in ("sin", "cos") and not any(hasattr(item, "origin") for item in inputs):
+        if name not in ("sin", "cos", "polar") and not any(hasattr(item, "origin") for item in inputs):
             return func(*args, **kwargs)
         shape = _product_shape(name, args)
         result = func(*args, **kwargs) if shape is None else torch.zeros(shape)
@@ -162,6 +168,8 @@ def _product_shape(name: str, args: Any) -> tuple[int, ...] | None:
         return (*args[0].shape[:-1], args[1].shape[0])
     if name in ("matmul", "__matmul__", "addmm") and args[-1].dim() == 2:
         return (*args[-2].shape[:-1], args[-1].shape[1])
+    if name == "bmm":
+        return (*args[0].shape[:-1], args[1].shape[-1])
     return None
 
 

@@ -16,7 +16,7 @@ from packweight.architectures.table import entry_for
 from packweight.architectures.transforms import VALUE_HEAD_COLUMNS
 from packweight.checkpoints.base import Checkpoint
 from packweight.errors import PackweightError
-from packweight.models.parameters import pack_floats
+from packweight.models.gguf import pieces
 from packweight.tensor import PackedTensor
 
 # What some converters store as one tensor, joined by rows.
@@ -86,17 +86,10 @@ def _convert(
         waiting[file_name] = piece
         needed = entry.file_names(name) or ()
         if all(part in waiting for part in needed):
-            pieces = [waiting.pop(part) for part in needed]
-            tensor = _join_experts(pieces) if len(pieces) > 1 else pieces[0]
+            tensor = pieces.join(needed, [waiting.pop(part) for part in needed])
             for transform in entry.transforms_of(name):
                 tensor = transform.read(tensor, config)
             yield name, tensor
-
-
-def _join_experts(pieces: list[Tensor]) -> Tensor:
-    if any(isinstance(piece, PackedTensor) for piece in pieces):
-        pieces = [piece if isinstance(piece, PackedTensor) else pack_floats(piece) for piece in pieces]
-    return torch.cat(pieces, dim=1)
 
 
 def _unfuse(name: str, tensor: Tensor, entry: Architecture, config: Any) -> Iterable[tuple[str, Tensor]]:
@@ -165,7 +158,6 @@ def _export_each(config: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator
                 f"the packed columns of {name!r} cannot be put in GGUF's order without cutting blocks; "
                 "use `packweight quantize` on the source model, which reorders them first"
             )
-        pieces = tensor.chunk(len(file_names), dim=1) if len(file_names) > 1 else (tensor,)
-        yield from zip(file_names, pieces, strict=True)
+        yield from zip(file_names, pieces.split(file_names, tensor, config), strict=True)
         if file_names == (EMBEDDING,) and config.tie_word_embeddings and loader_of(entry.name).needs_head:
             yield HEAD, tensor

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packweight.architectures.llama_cpp import applies_lora, loader_of
+from packweight.architectures.llama_cpp import loader_of
 from packweight.architectures.matrices import EMBEDDING, HEAD
 from packweight.architectures.record import Values
 from packweight.checkpoints.gguf import GGUFCheckpoint
@@ -110,6 +110,6 @@ def _obstacle(name: str, form: LlamaForm, stored: Shapes) -> str | None:
     if {EMBEDDING, HEAD} & {*names} and HEAD not in stored and not form.architecture.model_class:
         # The head then goes by the embedding's name, and llama.cpp aborts on the embedding's factors.
         return f"it changes {name}, and llama.cpp takes no LoRA on an embedding or a head that are tied"
-    if not names or not all(map(applies_lora, names)):
+    if not names or not all(map(loader_of(form.architecture.name).applies_lora, names)):
         return f"it changes {name}, to which llama.cpp applies no LoRA"
     return None

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from packweight.architectures.llama_cpp import applies_lora
+from packweight.architectures.llama_cpp import loader_of
 from packweight.architectures.matrices import EMBEDDING
 from packweight.architectures.table import ARCHITECTURES
 from packweight.architectures.transforms import Transform
@@ -42,7 +42,7 @@ def read_gguf_lora(file: Path, config: Any) -> Adapter:
             raise PackweightError(
                 f"the adapter {file} is for another model: it adapts {name} of shape {list(update.shape)}, {found}"
             )
-        if not applies_lora(name):
+        if not loader_of(form.architecture.name).applies_lora(name):
             raise PackweightError(f"{file} adapts {name}, to which llama.cpp applies no LoRA; use the peft adapter")
     for name in model.state_dict():
         if stored.keys() & (parts := form.file_names(name)):
@@ -59,7 +59,8 @@ def lora_tensors(
     for name, update in updates.items():
         update = _moved(update, reversed(_transforms(form, name)), lambda each: each.write, form)
         names = form.file_names(name)
-        pieces |= {part: replace(update, b=b) for part, b in zip(names, update.b.chunk(len(names), -2), strict=True)}
+        factors = update.b.split([own[part][-2] for part in names], -2) if len(names) > 1 else (update.b,)
+        pieces |= {part: replace(update, b=b) for part, b in zip(names, factors, strict=True)}
     for name in base.keys() - own.keys():
         if pieces.keys() & (parts := fused_names(name)):
             joined = _joined(parts, pieces, own)
@@ -140,7 +141,7 @@ def _transforms(form: LlamaForm, name: str) -> list[Transform]:
 def _moved(
     update: LowRankUpdate, transforms: Iterable[Transform], way: Callable[..., Any], form: LlamaForm
 ) -> LowRankUpdate:
-    """An order of a weight's rows is that of b's rows, and an order of its columns that of a's."""
+    """An order or a scale of a weight's rows is that of b's rows, and an order of its columns that of a's."""
     for transform in transforms:
         if transform.moves == "rows":
             update = replace(update, b=way(transform)(update.b, form.config))

@@ -68,6 +68,34 @@ RELABELLED = {
     "internlm2": {"architectures": ["InternLM2ForCausalLM"]},
     "minicpm": {"architectures": ["MiniCPMForCausalLM"], "scale_emb": 3, "scale_depth": 0.5**0.5, "dim_model_base": 16},
 }
+ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 8, "routed_scaling_factor": 1.5}
+GROUPED = ROUTED | {"n_group": 4, "topk_group": 2}
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 16, "first_k_dense_replace": 1}
+LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 8, "v_head_dim": 12}
+CONVOLUTION = {"layer_types": ["conv", "full_attention"]}
+MAMBA = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 8}
+GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 2.0, "residual_multiplier": 0.5, "logits_scaling": 3.0}
+GRANITE_EXPERTS = GRANITE | {"num_local_experts": 3, "shared_intermediate_size": 16}
+HYBRID = MAMBA | GRANITE_EXPERTS | {"layer_types": ["mamba", "attention"]}
+NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0}
+NEMOTRON = {"head_dim": 16, "mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8}
+NEMOTRON |= {"num_hidden_layers": 3}
+# Powers of two, so that the converter's products are still bfloat16 values.
+FALCON = {"embedding_multiplier": 4.0, "lm_head_multiplier": 0.5, "key_multiplier": 0.25, "mlp_multipliers": [0.5, 2.0]}
+FALCON |= {"attention_in_multiplier": 2.0, "attention_out_multiplier": 0.5, "ssm_in_multiplier": 0.5}
+FALCON |= {"ssm_out_multiplier": 2.0, "ssm_multipliers": [0.5, 2.0, 1.0, 4.0, 0.25], "head_dim": 16}
+FALCON |= MAMBA | {"mamba_d_ssm": 48, "mamba_rms_norm": True, "mamba_norm_before_gate": False}
+# What the published config.json files say, and transformers no longer writes. None removes a setting.
+RELABELLED |= {
+    "cohere2": {"rotary_pct": 1.0},
+    "deepseek_v3": {"scoring_func": "sigmoid"},
+    "granite_attention": {"layer_types": ["attention"] * 2},
+    "granitehybrid": {"layer_types": ["mamba", "attention"]},
+    "granitehybrid_dense": {"layer_types": ["mamba", "attention"]},
+    "minimax_m2": {"rotary_dim": 8, "scoring_func": "sigmoid"},
+    "nemotron_h": {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3}
+    | dict.fromkeys(("layers_block_type", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")),
+}
 
 
 def rope(kind, **parameters):
@@ -113,6 +141,73 @@ CASES = {
     "minicpm": ("granite", MINICPM, {}),
     "phi3_longrope": ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONG}, {}),
     "glm": ("glm", {"head_dim": 8, "rms_norm_eps": 1e-5}, {}),
+    "ministral3": (
+        "ministral3",
+        {"head_dim": 16, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3}},
+        {},
+    ),
+    "llama4": (
+        "llama4_text",
+        {"num_hidden_layers": 4, "head_dim": 8, "interleave_moe_layer_step": 2, "num_local_experts": 3}
+        | {"intermediate_size": 8, "intermediate_size_mlp": 32, "rope_parameters": LLAMA3},
+        {},
+    ),
+    "qwen3next": ("qwen3_next", LINEAR | SHARED | {"rope_parameters": rope("default")}, {}),
+    "deepseek_v2": (
+        "deepseek_v2",
+        LATENT | ROUTED | {"q_lora_rank": None, "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+        {},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        LATENT | GROUPED | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+        {},
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", LATENT | ROUTED, {}),
+    "glm4moe": ("glm4_moe", GROUPED | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True}, {}),
+    "minimax_m2": (
+        "minimax_m2",
+        {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 3, "num_experts_per_tok": 2},
+        {},
+    ),
+    "lfm2": ("lfm2", CONVOLUTION | {"block_multiple_of": 8}, {}),
+    "lfm2moe": ("lfm2_moe", CONVOLUTION | EXPERTS | {"moe_intermediate_size": 8, "num_dense_layers": 1}, {}),
+    "granitemoe_shared": ("granitemoeshared", GRANITE_EXPERTS, {}),
+    "granitehybrid": ("granitemoehybrid", HYBRID, {}),
+    "granitehybrid_dense": ("granitemoehybrid", HYBRID | NO_EXPERTS | {"shared_intermediate_size": 32}, {}),
+    "granite_attention": (
+        "granitemoehybrid",
+        HYBRID
+        | NO_EXPERTS
+        | {"shared_intermediate_size": 32, "layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+        {},
+    ),
+    "nemotron_h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M*-"}, {}),
+    "nemotron_h_moe": (
+        "nemotron_h",
+        NEMOTRON
+        | GROUPED
+        | {"hybrid_override_pattern": "M*E", "moe_shared_expert_intermediate_size": 16, "moe_latent_size": 16},
+        {},
+    ),
+    "falcon_h1": ("falcon_h1", FALCON, {}),
+    "command_r": ("cohere", {"use_qk_norm": True}, {}),
+    "cohere2": ("cohere2", {"num_hidden_layers": 4, "sliding_window": 5}, {}),
+    "phi2": ("phi", {"num_key_value_heads": 4, "intermediate_size": 128}, {"fuse_qkv": True}),
+    "starcoder2": ("starcoder2", {}, {}),
+    "exaone4": (
+        "exaone4",
+        {"sliding_window": None, "layer_types": ["full_attention"] * 2, "rope_parameters": LLAMA3},
+        {},
+    ),
+    "ernie4_5": ("ernie4_5", {"head_dim": 16}, {}),
+    "hunyuan_dense": (
+        "hunyuan_v1_dense",
+        {"head_dim": 16, "max_position_embeddings": 32768}
+        | {"rope_parameters": rope("dynamic", rope_theta=1e4, alpha=1000.0, factor=1.0)},
+        {},
+    ),
+    "seed_oss": ("seed_oss", {"head_dim": 16}, {}),
     "t5": ("t5", {"feed_forward_proj": "gated-gelu"}, {}),
     "t5_relu": ("t5", {}, {}),
     "umt5": ("umt5", {}, {}),
@@ -129,7 +224,7 @@ def random_model(model_type, settings):
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(model_type, **SIZES | settings)
         )
-    scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    scalars = [buffer for name, buffer in model.named_buffers() if name.endswith(("layer_scalar", "_bias"))]
     for parameter in [*model.parameters(), *scalars]:
         centre, spread = (0, 0.2) if parameter.dim() > 1 else (0.5, 0.3)
         parameter.data = torch.normal(centre, spread, parameter.shape).bfloat16().float()
@@ -152,13 +247,18 @@ def convert(model, path, options):
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         config = json.loads(Path(folder, "config.json").read_text()) | RELABELLED.get(path.stem, {})
+        removed = [name for name, value in RELABELLED.get(path.stem, {}).items() if value is None]
+        config = {name: value for name, value in config.items() if name not in removed}
         Path(folder, "config.json").write_text(json.dumps(config))
         # Gemma's converter cuts the embedding to the size of the vocabulary.
         vocabulary = {str(number): number for number in range(config["vocab_size"])}
         Path(folder, "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))
         if path.stem == "internlm2":
             save_file(fused_as_in_internlm2(model), Path(folder, "model.safetensors"))
+        if removed:  # the converter would have transformers fill them in again
+            options = options | {"hparams": config}
         base = conversion.get_model_class(config["architectures"][0].replace("UMT5Encoder", "T5Encoder"))
+        base = getattr(base, "Ministral3Model", base)  # Mistral 3's class only hands over to this one
 
         class WithoutVocabulary(base):
             model_arch = base.model_arch
