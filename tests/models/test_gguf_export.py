@@ -82,7 +82,7 @@ def test_a_quantized_model_gives_the_same_logits_after_saving(model_type, tmp_pa
 
 
 def test_an_unlisted_architecture_keeps_its_own_names(tmp_path):
-    model = pw.quantize_model(tiny_model("starcoder2"), "q8_0")
+    model = pw.quantize_model(tiny_model("stablelm"), "q8_0")
     with pytest.warns(UserWarning, match="only packweight reads"):
         pw.save(model, tmp_path / "x.gguf")
     with pw.precision("exact"):
@@ -92,7 +92,7 @@ def test_an_unlisted_architecture_keeps_its_own_names(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*only packweight reads")
 def test_a_config_that_the_file_embeds_follows_the_model(tmp_path):
     first, second = tmp_path / "first.gguf", tmp_path / "second.gguf"
-    pw.save(tiny_model("starcoder2"), first)
+    pw.save(tiny_model("stablelm"), first)
     pw.save(pw.from_pretrained(first, torch.bfloat16), second)
     assert contents(second) == contents(first)
     model = pw.from_pretrained(first)

@@ -215,7 +215,7 @@ def test_options_reach_transformers_or_are_refused():
 
 @pytest.mark.parametrize(
     ("option", "way_out"),
-    [("gguf_file", "owner/repo:FILE"), ("trust_remote_code", "never run"), ("load_in_4bit", "quantize_model")],
+    [("gguf_file", "owner/repo:FILE"), ("trust_remote_code", "never run"), ("load_in_4bit", "nf4")],
 )
 def test_transformers_own_options_get_a_way_out_before_anything_is_opened(option, way_out):
     with pytest.raises(pw.PackweightError, match=f"{option}=.*{way_out}"):

@@ -31,7 +31,7 @@ def formats_of(path):
         ("mixtral", "iq4_nl", "x.gguf", {}),
         ("gpt_oss", "mxfp4_moe", "x.gguf", {}),
         ("gpt2", "q8_0", "x.gguf", {}),
-        ("starcoder2", "q4_0", "x.gguf", {}),
+        ("stablelm", "q4_0", "x.gguf", {}),
         ("llama", "nf4", "x", {}),
         ("gpt2", "fp4", "x", {}),
         ("qwen3_moe", "nf4", "x", {}),

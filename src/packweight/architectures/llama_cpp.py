@@ -58,7 +58,8 @@ class Loader:
     no_lora: tuple[str, ...] = ()  # patterns, besides those for all architectures
 
     def applies_lora(self, name: str) -> bool:
-        return name.endswith(".weight") and not any(re.search(each, name) for each in (_NO_LORA, *self.no_lora))
+        is_skipped = _NO_LORA.search(name) or any(re.search(pattern, name) for pattern in self.no_lora)
+        return name.endswith(".weight") and not is_skipped
 
     def view(self, header: Header) -> Header:
         """The header that states what llama.cpp computes for this one."""

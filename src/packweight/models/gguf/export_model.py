@@ -78,6 +78,8 @@ class ModelGGUFWriter:
         embedded = {"config": self._config.to_json_string()}
         if not self._form:
             return loaded if is_same and "config" in loaded else loaded | embedded
+        if "config" in loaded and f"{architecture}.block_count" not in loaded:  # it had the model's own names
+            return {key: value for key, value in loaded.items() if key != "config"} | settings
         layout = (f"{self._form.architecture.name}.{key}" for key in self._form.architecture.layout_keys)
         loaded = loaded | {key: settings[key] for key in layout}
         if is_same:
