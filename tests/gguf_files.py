@@ -36,6 +36,20 @@ def read_gguf(path):
     return keys, tensors
 
 
+def edited(source, path, keys=(), tensors=(), architecture=None, renamed=()):
+    """`keys` lack the architecture's name, and None removes one. `renamed` replaces parts of tensor names."""
+    old_keys, old_tensors = read_gguf(source)
+    old = old_keys["general.architecture"]
+    new = architecture or old
+    stated = {key.replace(f"{old}.", f"{new}."): value for key, value in old_keys.items()}
+    stated |= {"general.architecture": new} | {
+        key if "packweight" in key else f"{new}.{key}": v for key, v in dict(keys).items()
+    }
+    for part, other in dict(renamed).items():
+        old_tensors = {name.replace(part, other): tensor for name, tensor in old_tensors.items()}
+    return write_gguf(path, {k: v for k, v in stated.items() if v is not None}, old_tensors | dict(tensors))
+
+
 def dense(tensor):
     return gguf.dequantize(tensor[0], gguf.GGMLQuantizationType[tensor[1]]) if isinstance(tensor, tuple) else tensor
 

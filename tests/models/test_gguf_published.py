@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from gguf_files import CONVERTED, MODELS, dense, read_gguf, write_gguf
+from gguf_files import CONVERTED, MODELS, dense, edited, read_gguf, write_gguf
 from gguf_settings import IDS, outputs, random_model
 from llama_cpp_server import LlamaCpp
 from support import DATA, relative_error
@@ -19,20 +19,6 @@ TOWERS = dict.fromkeys(
     ("v.blk.0.attn_q.bias", "mm.input_projection.weight", "a.blk.0.ffn_up.weight", "mtp.fc.weight"),
     np.ones(32, np.float32),
 )
-
-
-def edited(source, path, keys=(), tensors=(), architecture=None, renamed=()):
-    """`keys` lack the architecture's name, and None removes one. `renamed` replaces parts of tensor names."""
-    old_keys, old_tensors = read_gguf(source)
-    old = old_keys["general.architecture"]
-    new = architecture or old
-    stated = {key.replace(f"{old}.", f"{new}."): value for key, value in old_keys.items()}
-    stated |= {"general.architecture": new} | {
-        key if "packweight" in key else f"{new}.{key}": v for key, v in dict(keys).items()
-    }
-    for part, other in dict(renamed).items():
-        old_tensors = {name.replace(part, other): tensor for name, tensor in old_tensors.items()}
-    return write_gguf(path, {k: v for k, v in stated.items() if v is not None}, old_tensors | dict(tensors))
 
 
 def difference(path, other, **options):

@@ -206,6 +206,8 @@ def sizes(layers, hidden, width, heads, key_heads, context):
 
 
 ORIGINAL = "original_max_position_embeddings"
+DEEPSEEK_YARN = rope("yarn", 1e4, factor=40, beta_fast=32, beta_slow=1, mscale=0.707, mscale_all_dim=0.707)
+DEEPSEEK_YARN["rope_parameters"][ORIGINAL] = 4096
 # fmt: off
 # Where a config class's defaults are no published model, or miss a kind of them.
 PUBLISHED = {
@@ -234,12 +236,41 @@ PUBLISHED = {
         "longrope", 1e4, partial_rotary_factor=0.75, short_factor=[1.0] * 48,
         long_factor=[1.08**pair for pair in range(48)])),
     "Qwen3-30B-A3B": ("qwen3_moe", {"head_dim": 128, "norm_topk_prob": True}),
+    "DeepSeek-V2-Lite": ("deepseek_v2", sizes(27, 2048, 10944, 16, 16, 163840) | DEEPSEEK_YARN | {
+        "q_lora_rank": None, "num_experts_per_tok": 6, "moe_intermediate_size": 1408, "first_k_dense_replace": 1,
+        "n_group": 1, "topk_group": 1}),
+    "DeepSeek-V3": ("deepseek_v3", {"max_position_embeddings": 163840, "rope_parameters": {
+        **DEEPSEEK_YARN["rope_parameters"], "mscale": 1.0, "mscale_all_dim": 1.0}}),
+    "GLM-4.5-Air": ("glm4_moe", {"head_dim": 128, "attention_bias": True}),
+    "Llama-4-Scout": ("llama4_text", {"max_position_embeddings": 10485760} | rope(
+        "llama3", 5e5, factor=16.0, low_freq_factor=1.0, high_freq_factor=1.0, **{ORIGINAL: 8192})),
+    "Llama-4-Maverick": ("llama4_text", {
+        "num_local_experts": 128, "interleave_moe_layer_step": 2, "use_qk_norm": False}),
+    "LFM2-8B-A1B": ("lfm2_moe", {"num_hidden_layers": 24, "layer_types": ["conv", "conv", "full_attention"] * 8}),
+    "granite-4.0-h-tiny": ("granitemoehybrid", sizes(40, 1536, 512, 12, 4, 131072) | {
+        "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4, "num_local_experts": 64,
+        "num_experts_per_tok": 6, "mamba_n_heads": 48, "mamba_d_state": 128, "position_embedding_type": "nope",
+        "embedding_multiplier": 12, "logits_scaling": 6, "residual_multiplier": 0.22, "tie_word_embeddings": True}),
+    "Nemotron-Nano-9B": ("nemotron_h", {
+        "hybrid_override_pattern": "M-M-M-MM-M-M-M*-" * 3, "hidden_size": 4480, "num_attention_heads": 40,
+        "mamba_head_dim": 80, "intermediate_size": 15680}),
+    "Falcon-H1-7B": ("falcon_h1", sizes(44, 3072, 12288, 12, 2, 262144) | rope("default", 1e11) | {
+        "head_dim": 128, "mamba_d_ssm": 3072, "mamba_n_heads": 24, "mamba_rms_norm": True,
+        "mamba_norm_before_gate": False, "embedding_multiplier": 5.657, "ssm_out_multiplier": 0.118}),
+    "phi-2": ("phi", sizes(32, 2560, 10240, 32, 32, 2048) | {"partial_rotary_factor": 0.4}),
+    "starcoder2-3b": ("starcoder2", {"max_position_embeddings": 16384, "sliding_window": 4096}),
+    "EXAONE-4.0-32B": ("exaone4", sizes(64, 5120, 27392, 40, 8, 131072) | rope(
+        "llama3", 1e6, factor=16.0, low_freq_factor=1.0, high_freq_factor=4.0, **{ORIGINAL: 8192})),
+    "Hunyuan-7B": ("hunyuan_v1_dense", {"head_dim": 128, "max_position_embeddings": 32768} | rope(
+        "dynamic", 1e4, alpha=100000.0, factor=1.0)),
+    "MiniMax-M2": ("minimax_m2", {"rotary_dim": 64}),
     "flan-t5-xxl": ("t5", {
         "d_model": 4096, "d_ff": 10240, "num_heads": 64, "num_layers": 24, "feed_forward_proj": "gated-gelu"}),
 }
 # fmt: on
-DEFAULTS = {model_type: (model_type, {}) for model_type in TINY if model_type != "qwen3_moe"}
-CONTEXTS = {"mistral": 4096, "Phi-3-mini-4k": 2047}
+NO_MODELS = "qwen3_moe deepseek_v2 lfm2_moe granitemoehybrid nemotron_h exaone4 hunyuan_v1_dense".split()
+DEFAULTS = {model_type: (model_type, {}) for model_type in TINY if model_type not in NO_MODELS}
+CONTEXTS = {"mistral": 4096, "starcoder2-3b": 4096, "Phi-3-mini-4k": 2047}
 QUICK = ("mistral", "gemma3n_text", "gemma-4-E2B", "Olmo-3-7B")
 
 
