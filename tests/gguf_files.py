@@ -12,12 +12,13 @@ MODELS = DATA / "gguf" / "models"
 CONVERTED = DATA / "gguf" / "converted"
 
 
-def write_gguf(path, keys, tensors=None):
-    """A tensor is an array, or (bytes of its rows, type name)."""
+def write_gguf(path, keys, tensors=None, unsigned=False):
+    """A tensor is an array, or (bytes of its rows, type name). llama.cpp wants whole numbers `unsigned`."""
     keys = dict(keys)
     writer = gguf.GGUFWriter(path, keys.pop("general.architecture", "test"))
     for key, value in keys.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        kind = gguf.GGUFValueType.UINT32 if unsigned and type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
     for name, tensor in (tensors or {}).items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=kind and gguf.GGMLQuantizationType[kind])

@@ -6,7 +6,7 @@ import warnings
 import peft
 import torch
 
-_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
+_EXPERTS = ("experts.gate_up_proj", "experts.up_proj", "experts.down_proj")
 
 
 def save_trained(model, folder, tokens=None, embeddings="auto", **options):
@@ -29,6 +29,12 @@ def everywhere(model):
     """The options for a LoRA on each matrix to which llama.cpp applies one."""
     skipped = ("wpe", "per_layer_model_projection", "embed_tokens_per_layer", "projections", "modality_router")
     skipped += ("relative_attention_bias", "lm_head", "embed_tokens", "wte") if model.config.tie_word_embeddings else ()
+    if hasattr(model.config, "kv_lora_rank"):
+        skipped += ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj", "kv_b_proj", "lm_head")
+    # peft refuses Mamba's output projection, and saves a head's bias with its LoRA.
+    skipped += {"falcon_h1": ("out_proj",), "nemotron_h": ("out_proj",), "phi": ("lm_head",)}.get(
+        model.config.model_type, ()
+    )
     modules, parameters = [], []
     for name, weight in model.named_parameters():
         owner = name.rpartition(".")[0]

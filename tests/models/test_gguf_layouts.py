@@ -77,7 +77,7 @@ def rewritten(name, path, keys, change):
     stated, tensors = read_gguf(edited(CONVERTED / f"{name}.gguf", path, keys))
     tensors = {stored: np.array(dense(tensor)) for stored, tensor in tensors.items()}
     change(tensors)
-    return write_gguf(path, stated, tensors)
+    return write_gguf(path, stated, tensors, unsigned=True)
 
 
 @ALSO_IN_LLAMA_CPP
@@ -178,6 +178,10 @@ KINDS = {
         "granitemoehybrid",
         DENSE_GRANITE | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
     ),
+    "Granite 4 with only experts": (
+        "granitemoehybrid",
+        {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    ),
     "Nemotron-H": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
     "Nemotron 3 Super": ("nemotron_h", {"moe_latent_size": 32}),
     "Llama 4 Maverick": ("llama4_text", {"num_local_experts": 128, "num_experts_per_tok": 1, "use_qk_norm": False}),
@@ -236,9 +240,9 @@ def test_llama_4_multiplies_only_with_the_chosen_experts():
 
 @pytest.mark.parametrize("model_type", ["llama4_text", "deepseek_v3", "falcon_h1"])
 def test_calibration_reaches_every_quantized_weight(model_type, tmp_path):
-    model = random_model(model_type, **MULTIPLIERS if model_type == "falcon_h1" else {})
+    model = random_model(model_type, vocab_size=96, **MULTIPLIERS if model_type == "falcon_h1" else {})
     model.save_pretrained(tmp_path / "source")
-    character_tokenizer(64).save_pretrained(tmp_path / "source")
+    character_tokenizer().save_pretrained(tmp_path / "source")
     options = {"calibration": "self", "calibration_tokens": 256, "save_imatrix": tmp_path / "imatrix.gguf"}
     path = quantize_checkpoint(tmp_path / "source", tmp_path / "x.gguf", "q5_1", **options)
     stored = {name for name, tensor in pw.load(path).items() if name.startswith("blk.") and hasattr(tensor, "parts")}

@@ -19,7 +19,7 @@ from packweight.quantizer.convert import convert_adapter, quantize_checkpoint
 pytestmark = pytest.mark.filterwarnings("ignore:the GGUF file gets no tokenizer")
 
 THEIRS = DATA / "gguf" / "lora"
-QUICK = ("llama", "mixtral", "qwen2_moe", "qwen3_5_text", "gemma3_text", "phi3", "gpt_oss", "gpt2")
+QUICK = ("llama", "mixtral", "qwen2_moe", "qwen3_5_text", "gemma3_text", "phi3", "gpt_oss", "gpt2", "llama4_text")
 PATTERNS = {"rank_pattern": {"k_proj": 2, "down_proj": 8}, "alpha_pattern": {"q_proj": 20, "down_proj": 3}}
 KINDS = {
     "patterns": {"target_modules": "all-linear", **PATTERNS},
@@ -80,6 +80,21 @@ def test_a_written_lora_reads_back(model_type, tmp_path):
         assert relative_error(outputs(loaded), files.expected) < 1e-4
     merged = quantize_checkpoint(files.gguf, tmp_path / "merged.gguf", "f32", adapter=files.lora)
     assert relative_error(outputs(pw.from_pretrained(merged)), files.expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change", "targets"),
+    [
+        ("qwen3_next", {}, ["in_proj_qkvz"]),
+        ("granitemoeshared", {}, ["input_linear"]),
+        ("falcon_h1", {"key_multiplier": 0.4, "ssm_multipliers": [0.3, 2.0, 0.5, 1.5, 0.7]}, ["k_proj", "in_proj"]),
+    ],
+)
+def test_a_lora_follows_a_weight_that_the_file_cuts_or_scales(model_type, change, targets, tmp_path):
+    files = Files(tmp_path, random_model(model_type, **change), target_modules=targets)
+    lora = files.convert()
+    for base in (files.base, files.gguf):
+        assert relative_error(outputs(adapted(base, lora)), files.expected) < 1e-4
 
 
 @pytest.mark.parametrize("kind", KINDS)

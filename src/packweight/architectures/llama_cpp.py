@@ -14,7 +14,7 @@ from torch import Tensor
 from packweight.architectures.header import Header
 from packweight.architectures.records.mamba import has_convolution_bias
 from packweight.architectures.records.others import WINDOWED_EXAONE_LAYERS
-from packweight.architectures.routing import SOFTMAX, group_limits
+from packweight.architectures.routing import SOFTMAX, group_limits, group_quirks
 from packweight.architectures.rules import all_but_every
 
 _NO_WINDOW = 1 << 30
@@ -182,7 +182,7 @@ def _deepseek_quirks(header: Header) -> dict[str, str | bool]:
     softmax_groups = header.get("expert_gating_func") == SOFTMAX and header.get("expert_group_count", 1) > 1
     # The released models' epsilons are too small for the difference to show.
     large_epsilon = header.get("attention.layer_norm_rms_epsilon") > _LARGEST_LATENT_EPSILON
-    return {
+    return group_quirks(header) | {
         "rope_parameters": stretched and "scales all attention logits, as only YaRN with mscale_all_dim does",
         "topk_method": softmax_groups and "ranks a group of experts by its best two, and not by its best",
         "rms_norm_eps": large_epsilon and "normalises the latents with it, where transformers always takes 1e-6",
@@ -200,11 +200,7 @@ def _llama4_limits(header: Header) -> dict[str, bool]:
 
 
 def _llama4_keys(header: Header) -> dict[str, Any]:
-    return {"attention.rope_pattern": all_but_every(4, header.layers)}
-
-
-def _hybrid_limits(header: Header) -> dict[str, bool]:
-    return {"both kinds of layer_types": len({*map(bool, header.per_layer("attention.head_count_kv"))}) == 2}
+    return {"attention.rope_pattern": all_but_every(4, header.layers), "attention.causal": None}
 
 
 def _mamba_limits(header: Header) -> dict[str, bool]:
@@ -254,7 +250,8 @@ _NEMOTRON = Loader({r"ssm_in\.bias": "use_bias"}, rotates_part=True, size_limits
 _ANYTHING = Loader(unknown_tensors={}, rotates_part=True)
 
 _LOADERS = {
-    **dict.fromkeys(("llama", "granite", "granitemoe", "minicpm"), _LLAMA),
+    **dict.fromkeys(("llama", "granite", "minicpm"), _LLAMA),
+    "granitemoe": replace(_LLAMA, fixed_keys=_ignoring("rope.scaling.finetuned")),
     **dict.fromkeys(("qwen3", "qwen3moe", "gemma3", "hunyuan-dense"), Loader()),
     **dict.fromkeys(("olmo", "qwen2"), _SQUARE),
     **dict.fromkeys(("internlm2", "qwen2moe"), _SQUARE_WITH_HEAD),
@@ -289,7 +286,7 @@ _LOADERS = {
     "mistral3": replace(_LLAMA, fixed_keys=_keeping("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow")),
     "llama4": Loader(_BIASES | _LONG_ROPE, size_limits=_llama4_limits, fixed_keys=_llama4_keys),
     "deepseek2": Loader(size_limits=_deepseek_limits, quirks=_deepseek_quirks, no_lora=(r"attn_q\.|^output\.",)),
-    "glm4moe": Loader(rotates_part=True, size_limits=group_limits),
+    "glm4moe": Loader(rotates_part=True, size_limits=group_limits, quirks=group_quirks),
     "minimax-m2": Loader(needs_head=True, rotates_part=True),
     "lfm2": _LFM2,
     "lfm2moe": _LFM2,
@@ -299,6 +296,7 @@ _LOADERS = {
         _NEMOTRON,
         unknown_tensors={r"ssm_in\.bias": "use_bias", r"(shexp|latent_up)\.bias": "mlp_bias"},
         size_limits=_all(_mamba_limits, group_limits),
+        quirks=group_quirks,
     ),
     "falcon-h1": Loader(
         {r"attn_output\.bias": "attention_bias", r"ssm_out\.bias": "projectors_bias"}

@@ -58,7 +58,7 @@ class Architecture:
     model_class: str | None = None  # None: the model type's causal language model
     # Chooses among entries of one model type: the first that holds for a config writes it.
     writes: Callable[[Any], bool] = lambda config: True
-    # The keys that say how the tensors are laid out. A file that is saved again does not keep its own.
+    # The keys that say how the tensors are laid out. A file that lacks any is saved again with new ones.
     layout_keys: tuple[str, ...] = ()
     multipliers: Multipliers | None = None
 

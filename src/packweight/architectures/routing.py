@@ -55,6 +55,13 @@ def leading_dense_layers(attribute: str) -> Rule:
     )
 
 
+def group_quirks(header: Header) -> dict[str, str | bool]:
+    groups = header.get("expert_group_count", 0)
+    eligible = groups > 1 and header.get("expert_count") // groups * header.get("expert_group_used_count")
+    too_few = groups > 1 and eligible < header.get("expert_used_count")
+    return {"topk_group": too_few and "makes up in another way for groups with fewer experts than a token takes"}
+
+
 def group_limits(header: Header) -> dict[str, bool]:
     """What llama.cpp demands of the groups."""
     groups, used = header.get("expert_group_count", 0), header.get("expert_group_used_count", 0)

@@ -21,7 +21,7 @@ class Transform:
 
     read: Callable[[Tensor, Any], Tensor]
     write: Callable[[Tensor, Any], Tensor]
-    moves: Literal["rows", "columns"] | None = None  # of the matrix [out, in], if it reorders or scales them
+    moves: Literal["rows", "columns", "axes"] | None = None  # what it changes of the matrix that a LoRA adapts
 
 
 def _reorder(order: Callable[[int, Any], Tensor], dim: int = 0) -> Transform:
@@ -147,6 +147,8 @@ DELTA_NET_INPUTS = _reorder(_delta_net_inputs)
 ALTERNATE_GATE_AND_UP = _reorder(lambda size, _: torch.arange(size).view(-1, 2).t().flatten(), dim=1)
 
 TRANSPOSE = Transform(lambda tensor, _: tensor.transpose(-1, -2), lambda tensor, _: tensor.transpose(-1, -2))
+# For a stack whose module does not say that it is transposed, so that peft takes its inputs for outputs.
+UNDECLARED_TRANSPOSE = replace(TRANSPOSE, moves="axes")
 PLUS_ONE = Transform(lambda tensor, _: tensor.float() - 1, lambda tensor, _: tensor.float() + 1)
 NEGATIVE_EXP = Transform(lambda tensor, _: (-tensor.float()).log(), lambda tensor, _: -tensor.float().exp())
 SQUEEZE_KERNEL = Transform(lambda tensor, _: tensor.unsqueeze(1), lambda tensor, _: tensor.squeeze(1))

@@ -4,7 +4,7 @@ from typing import Any
 
 from packweight.architectures import rules
 from packweight.architectures.header import Header
-from packweight.architectures.record import Rule, Values
+from packweight.architectures.record import Architecture, Rule, Values
 from packweight.architectures.records import mamba
 from packweight.architectures.records.common import EXPERT_KEYS, experts, layer, variant
 from packweight.architectures.records.llama import LLAMA
@@ -26,26 +26,45 @@ def _read_shared_expert(header: Header, values: Values) -> Values:
     return {"shared_intermediate_size": width}
 
 
-def _read_hybrid(header: Header, values: Values) -> Values:
+def _read_mamba(header: Header, values: Values) -> Values:
     expand, rest = divmod(header.get("ssm.inner_size"), values["hidden_size"])
     if rest:
         raise PackweightError("ssm.inner_size is no multiple of embedding_length, as transformers' model needs")
     return {
         "mamba_expand": expand,
         "mamba_conv_bias": mamba.has_convolution_bias(header),
-        "position_embedding_type": "rope" if header.get("rope.scaling.finetuned", True) else "nope",
     }
 
 
-def _write_hybrid(config: Any) -> Values:
-    has_rope = config.position_embedding_type == "rope"
-    return {"ssm.inner_size": config.mamba_expand * config.hidden_size, "rope.scaling.finetuned": has_rope}
+def _has_mamba(config: Any) -> bool:
+    return rules.LINEAR in config.layer_types
+
+
+def _without_mamba(hybrid: Architecture, name: str) -> Architecture:
+    """llama.cpp's hybrid needs a Mamba layer. Only our own key tells such a file from one of Granite 3."""
+    return variant(
+        hybrid,
+        name,
+        hybrid.model_type,
+        keys=dict.fromkeys(mamba.KEYS),
+        defaults={"mamba_n_heads": 1},  # it must divide the width, even if unused
+        rules=tuple(rule for rule in hybrid.rules if rule is not _MAMBA),
+        when=lambda header: False,
+        writes=lambda config: bool(config.num_local_experts) == (name == "granitemoe"),
+    )
 
 
 _SHARED_EXPERT = Rule(
     _read_shared_expert, lambda config: {"expert_shared_feed_forward_length": config.shared_intermediate_size}
 )
-_HYBRID_RULES = (rules.layers_without_keys(rules.LINEAR), Rule(_read_hybrid, _write_hybrid))
+_MAMBA = Rule(_read_mamba, lambda config: {"ssm.inner_size": config.mamba_expand * config.hidden_size})
+_POSITIONS = Rule(
+    lambda header, values: {
+        "position_embedding_type": "rope" if header.get("rope.scaling.finetuned", True) else "nope"
+    },
+    lambda config: {"rope.scaling.finetuned": config.position_embedding_type == "rope"},
+)
+_HYBRID_RULES = (rules.layers_without_keys(rules.LINEAR), _MAMBA, _POSITIONS)
 
 # fmt: off
 _SCALED_LLAMA = variant(
@@ -70,15 +89,23 @@ GRANITE_HYBRID = variant(
     GRANITE_MOE_SHARED, "granitehybrid", "granitemoehybrid", tensors=mamba.tensors("mamba"), keys=mamba.KEYS,
     rules=(*GRANITE_MOE_SHARED.rules, *_HYBRID_RULES),
     transforms=(*LLAMA.transforms, *mamba.transforms_of("mamba", "mamba_n_groups")),
-    writes=lambda config: bool(config.num_local_experts),
+    writes=lambda config: _has_mamba(config) and bool(config.num_local_experts),
 )
 # Without experts, the shared one is the layer's network.
 DENSE_GRANITE_HYBRID = variant(
     GRANITE_HYBRID, "granitehybrid", "granitemoehybrid", tensors=_shared_network(""),
     keys={**dict.fromkeys((*EXPERT_KEYS, "intermediate_size")), "shared_intermediate_size": "feed_forward_length"},
     defaults=dict.fromkeys(EXPERT_KEYS, 0), rules=(*GRANITE_MOE.rules, *_HYBRID_RULES),
-    when=lambda header: not header.get("expert_count", 0),
+    when=lambda header: not header.get("expert_count", 0), writes=_has_mamba,
 )
 # fmt: on
 
-RECORDS = (GRANITE, MINICPM, GRANITE_MOE, GRANITE_MOE_SHARED, GRANITE_HYBRID, DENSE_GRANITE_HYBRID)
+RECORDS: tuple[Architecture, ...] = (
+    GRANITE,
+    MINICPM,
+    GRANITE_MOE,
+    GRANITE_MOE_SHARED,
+    GRANITE_HYBRID,
+    DENSE_GRANITE_HYBRID,
+)
+RECORDS += (_without_mamba(GRANITE_HYBRID, "granitemoe"), _without_mamba(DENSE_GRANITE_HYBRID, "granite"))

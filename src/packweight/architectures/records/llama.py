@@ -71,7 +71,7 @@ LLAMA4 = variant(
     },
     defaults={"attention_chunk_size": 8192, "attn_temperature_tuning": True, "floor_scale": 8192, "attn_scale": 0.1},
     rules=(*LLAMA.rules, Rule(_read_llama4_layers, _write_llama4_layers)),
-    transforms=((r"\.experts\.", transforms.TRANSPOSE),),
+    transforms=((r"\.experts\.", transforms.UNDECLARED_TRANSPOSE),),
 )
 # fmt: on
 

@@ -80,8 +80,9 @@ class ModelGGUFWriter:
             return loaded if is_same and "config" in loaded else loaded | embedded
         if "config" in loaded and f"{architecture}.block_count" not in loaded:  # it had the model's own names
             return {key: value for key, value in loaded.items() if key != "config"} | settings
-        layout = (f"{self._form.architecture.name}.{key}" for key in self._form.architecture.layout_keys)
-        loaded = loaded | {key: settings[key] for key in layout}
+        record = self._form.architecture
+        layout = {f"{architecture}.{key}": settings[f"{record.name}.{key}"] for key in record.layout_keys}
+        loaded = loaded if layout.keys() <= loaded.keys() else loaded | layout
         if is_same:
             return loaded
         before = self._settings(original)[0]

@@ -147,4 +147,6 @@ def _moved(
             update = replace(update, b=way(transform)(update.b, form.config))
         elif transform.moves == "columns":
             update = replace(update, a=way(transform)(update.a, form.config))
+        elif transform.moves == "axes":
+            update = replace(update, b=update.a.mT, a=update.b.mT)
     return update

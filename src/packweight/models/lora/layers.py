@@ -35,6 +35,11 @@ def is_layer(module: nn.Module | None) -> bool:
     return isinstance(module, nn.Linear | nn.Embedding | Conv1D)
 
 
+def _wraps_whole(module: nn.Module) -> bool:
+    """Llama 4's router is an nn.Linear that also chooses the experts, so only its weight can be adapted."""
+    return is_layer(module) and type(module).__name__ != "Llama4Router"
+
+
 def lora_layers(model: nn.Module) -> dict[str, Any]:
     """By the name of the parameter that each adapts."""
     kind = import_peft().tuners.lora.LoraLayer
@@ -58,7 +63,7 @@ def add_layers(model: Any, updates: Mapping[str, LowRankUpdate]) -> None:
     """Has peft wrap the parameters that `updates` names, and fills in the factors."""
     peft = import_peft()
     targets = {
-        name.removesuffix(".weight") if is_layer(owner_of(model, name)) else name: update
+        name.removesuffix(".weight") if _wraps_whole(owner_of(model, name)) else name: update
         for name, update in updates.items()
     }
     sizes = {name: (each.rank, each.rank * each.scale) for name, each in targets.items()}

@@ -50,7 +50,11 @@ class Calibrator:
         self._skeleton, self._report = skeleton, report
         self._model, self._tokenizer = functools.cache(load), functools.cache(lambda: _tokenizer(skeleton, tokenizer))
         # Every linear layer is measured, so that the results serve any format.
+        # Only GGUF's types take Llama 4's experts.
+        in_gguf = inventory.of_model(skeleton, FORMATS["q8_0"]).weights
+        stacks = {name: weight for name, weight in in_gguf.items() if weight.kind == "experts"}
         self._weights = inventory.of_model(skeleton, FORMATS["int8"]).weights
+        self._weights |= {name: weight for name, weight in stacks.items() if name not in self._weights}
         self._moments: dict[str, str] = {}
         self._probes: dict[str, list[str]] = {}
         # Weights that share an input follow each other, and the moments hold their factorisation.
