@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from gguf_files import CONVERTED, MODELS, dense, edited, read_gguf, write_gguf
+from gguf_files import CONVERTED, MODELS, dense, edited, read_gguf
 from gguf_settings import IDS, outputs, random_model
 from llama_cpp_server import LlamaCpp
 from support import DATA, relative_error

@@ -268,7 +268,7 @@ PUBLISHED = {
         "d_model": 4096, "d_ff": 10240, "num_heads": 64, "num_layers": 24, "feed_forward_proj": "gated-gelu"}),
 }
 # fmt: on
-NO_MODELS = "qwen3_moe deepseek_v2 lfm2_moe granitemoehybrid nemotron_h exaone4 hunyuan_v1_dense".split()
+NO_MODELS = ["qwen3_moe", "deepseek_v2", "lfm2_moe", "granitemoehybrid", "nemotron_h", "exaone4", "hunyuan_v1_dense"]
 DEFAULTS = {model_type: (model_type, {}) for model_type in TINY if model_type not in NO_MODELS}
 CONTEXTS = {"mistral": 4096, "starcoder2-3b": 4096, "Phi-3-mini-4k": 2047}
 QUICK = ("mistral", "gemma3n_text", "gemma-4-E2B", "Olmo-3-7B")
