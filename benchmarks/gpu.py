@@ -16,7 +16,10 @@ import torch
 from packweight.formats.synthetic import KINDS
 
 DEFAULT_KINDS = ["q4_k", "q4_0", "nf4", "higgs4_p2", "q6_k", "q8_0", "iq4_xs", "mxfp4", "exl2"]
-TESTS = ["tests/kernels/triton", "tests/engine/test_gpu_executor.py", "tests/engine/test_sampler.py"]
+TESTS = [
+    *("tests/kernels/triton", "tests/engine/test_gpu_executor.py", "tests/engine/test_sampler.py"),
+    *("tests/tensor/test_indices.py", "tests/models/test_on_gpu.py::test_generate_runs_in_cuda_graphs"),
+]
 # Seconds from the start. Generation comes before the table, so that a slow machine loses only the table's last kinds.
 TESTS_END, TABLE_END = 270, 440
 

@@ -144,3 +144,23 @@ def longest_loop(kernel):
 
 def count(loop, pattern):
     return sum(times for name, times in loop.items() if re.match(pattern, name))
+
+
+def steps(kernel):
+    """The instructions of the longest loop, twice over."""
+    return 2 * max(loops(kernel), key=len)
+
+
+def check_wgmma_operands(kernel):
+    """wgmma reads its registers after it is issued, so nothing may write to them until it has been waited for."""
+    groups = [set()]
+    for name, operands in steps(kernel):
+        if name.startswith("HGMMA"):
+            if operand := re.match(r"\s*R\d+, R(\d+)", operands):
+                groups[-1] |= set(range(int(operand[1]), int(operand[1]) + 4))
+            if "gsb0" in operands:
+                groups.append(set())
+        elif name.startswith("WARPGROUP.DEPBAR"):
+            del groups[: -1 - int(operands.split()[-1], 16)]
+        elif written := re.match(r"\s*R(\d+)", operands):
+            assert not any(int(written[1]) in group for group in groups), (name, operands)

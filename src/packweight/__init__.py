@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getatt
     from packweight.kernels.precision import precision as precision
     from packweight.models.fused import execution_path as execution_path
     from packweight.models.fused import fused_step as fused_step
+    from packweight.models.grouped import GroupedLinear as GroupedLinear
     from packweight.models.saving import save as save
     from packweight.models.tokenizer import load_tokenizer as load_tokenizer
     from packweight.tensor import PackedTensor as PackedTensor
@@ -28,6 +29,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getatt
 
 # Each public name is imported at first use, so that the command line starts without torch or transformers.
 _HOMES = {
+    "GroupedLinear": "models.grouped",
     "PackedTensor": "tensor",
     "PackweightConfig": "integrations.config",
     "dequantize_model": "api.quantizing",

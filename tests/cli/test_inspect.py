@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from support import DATA
 
+import packweight as pw
+
 MODELS = DATA / "gguf/models"
 
 
@@ -60,3 +62,29 @@ def test_a_folder(run, tiny):
     shown = json.loads(run("inspect", tiny.path, "--json").out)
     assert (shown["weights"], shown["bits_per_weight"]) == (tiny.model.num_parameters(), 32)
     assert shown["metadata"]["model_type"] == "llama"
+
+
+CHECKPOINTS = [path for path in DATA.glob("*/models/*") if path.is_dir() or path.suffix == ".gguf"]
+
+
+@pytest.mark.parametrize("path", sorted(CHECKPOINTS), ids=lambda path: f"{path.parents[1].name}-{path.stem}")
+def test_the_verdict_is_what_loading_gives(run, path):
+    shown = json.loads(run("inspect", path, "--json").out)
+    try:
+        model = pw.from_pretrained(path)
+    except pw.PackweightError as error:
+        assert (shown["loads"], shown["model_problem"]) == (False, str(error))
+    else:
+        assert (shown["loads"], shown["model"]) == (True, type(model).__name__)
+        assert pw.execution_path(model).startswith(shown["execution_path"])
+
+
+def test_what_is_missing_is_named(run, tmp_path):
+    assert "It loads as LlamaForCausalLM. Path on the CPU: fused step." in run("inspect", MODELS / "llama.gguf").out
+    state = pw.load(MODELS / "llama.gguf")
+    state.gguf_keys["tokenizer.ggml.pre"] = "unheard-of"
+    pw.save(state, tmp_path / "tokenizer.gguf")
+    assert "unheard-of" in run("inspect", tmp_path / "tokenizer.gguf").out.partition("Its tokenizer does not load")[2]
+    del state["blk.0.ffn_up.weight"]
+    pw.save(state, tmp_path / "tensor.gguf")
+    assert "up_proj" in run("inspect", tmp_path / "tensor.gguf").out.partition("It does not load")[2]

@@ -14,7 +14,7 @@ LLAMA = DATA / "gguf/models/llama.gguf"
 COMMAND = [sys.executable, "-m", "packweight"]
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["quantize", "--help"], ["inspect", LLAMA]])
+@pytest.mark.parametrize("arguments", [["--help"], ["quantize", "--help"], ["inspect", LLAMA, "--headers-only"]])
 def test_help_and_inspect_import_neither_torch_nor_transformers(arguments):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments], capture_output=True, text=True

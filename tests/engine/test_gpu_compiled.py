@@ -12,7 +12,15 @@ import pytest
 import torch
 from engine_models import WITHOUT_HEAD, packed_model
 from peft import LoraConfig, get_peft_model
-from triton_support import SHARED_MEMORY, check_resources, compiling_for, count, dump, longest_loop
+from triton_support import (
+    SHARED_MEMORY,
+    check_resources,
+    check_wgmma_operands,
+    compiling_for,
+    count,
+    dump,
+    longest_loop,
+)
 
 from packweight.architectures.families import FAMILIES
 from packweight.engine.executor import LanguageModel
@@ -70,7 +78,7 @@ def launched(model, capability, prompt):
 def compiled(family, capability):
     model = packed_model(family, "f16", **MODELS[family]).bfloat16()
     if family == "llama":
-        get_peft_model(model, LoraConfig(r=16, target_modules=["q_proj", "v_proj"])).eval()
+        get_peft_model(model, LoraConfig(r=128, target_modules=["q_proj", "v_proj"])).bfloat16().eval()
     return launched(model, capability, 2048)
 
 
@@ -80,6 +88,7 @@ def test_no_register_spills_and_attention_uses_tensor_cores(family, capability):
         check_resources(kernel)
         if kernel.name in ("_attend", "_dense"):
             assert re.search("HG?MMA", dump(kernel, "-sass"))
+            check_wgmma_operands(kernel)
 
 
 def test_the_cache_is_read_in_wide_loads():

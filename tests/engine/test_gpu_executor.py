@@ -307,6 +307,21 @@ def test_a_bad_graph_is_given_up_and_that_is_said_once(fault, monkeypatch):
         check_generate(model, ids_of(2, 1), new=1)
     assert sum("from Python" in str(each.message) for each in said) == 1
     assert pw.execution_path(model) == "fused step (triton, no CUDA graphs)"
+    assert torch.rand(1, device=DEVICE) < 1  # a spoilt capture can leave the generator unusable
+
+
+def test_a_graph_without_room_costs_no_other_graph(captured, monkeypatch):
+    model = model_of("qwen3_5_text")
+    with monkeypatch.context() as patch:
+        patch.setattr(graphs, "capture", run_out_of_memory)
+        with pytest.warns(UserWarning, match="no memory for the CUDA graph of a batch of 2"):
+            check_generate(model, ids_of(2, 1), new=2)
+    check_generate(model, ids_of(1, 1), new=1)
+    assert len(captured) == 1 and pw.execution_path(model) == "fused step (triton, CUDA graphs)"
+
+
+def run_out_of_memory(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
 def test_memory_follows_the_context_in_use():
@@ -316,6 +331,21 @@ def test_memory_follows_the_context_in_use():
     assert link_of(output.past_key_values).sequences[0].states[0].capacity < 300
     output = model.generate(ids_of(1, 2), max_new_tokens=1, return_dict_in_generate=True)
     assert link_of(output.past_key_values).sequences[0].states[0].capacity == 3
+
+
+@pytest.mark.parametrize("kept", [2, 0])
+def test_a_recurrent_cache_that_goes_back_says_how_far(kept, monkeypatch):
+    model, ids = model_of("qwen3_5_text"), ids_of(1, 4)
+    cache = model(ids[:, :2], past_key_values=DynamicCache(config=model.config)).past_key_values
+    model(ids[:, 2:3], past_key_values=cache)
+    with monkeypatch.context() as patch:
+        patch.setattr(graphs.Graphs, "run", run_out_of_memory)
+        if not kept:
+            patch.setattr("packweight.engine.state.Recurrence.copy", run_out_of_memory)
+        with pytest.raises(pw.PackweightError, match=f"gone back to {kept} tokens"):
+            model(ids[:, 3:], past_key_values=cache)
+    again = model(ids[:, kept:], past_key_values=cache)[0]
+    assert relative_error(again, ordinary(model, ids)[0][:, kept:]) < TOLERANCE
 
 
 def test_a_call_without_a_cache_runs_on_the_modules(steps):
@@ -332,11 +362,8 @@ def test_running_out_of_memory_is_an_error_after_which_all_works(place, monkeypa
     model, ids = model_of("qwen3_5_text"), ids_of(1, 4)
     cache = model(ids[:, :2], past_key_values=DynamicCache(config=model.config)).past_key_values
 
-    def refuse(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
-
     with monkeypatch.context() as patch:
-        patch.setattr(*((KeyValues, "empty") if place == "cache" else (attention, "processors")), refuse)
+        patch.setattr(*((KeyValues, "empty") if place == "cache" else (attention, "processors")), run_out_of_memory)
         with pytest.raises(torch.OutOfMemoryError, match=r"2 tokens after 2 .* CUDA out of memory") as error:
             model(ids[:, 2:], past_key_values=cache)
     assert isinstance(error.value, pw.PackweightError)

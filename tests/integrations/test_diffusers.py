@@ -55,3 +55,12 @@ def test_nf4_is_saved_for_bitsandbytes(tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"] == "bitsandbytes"
     opened = pw.load_into(FluxTransformer2DModel.from_config(model.config).eval(), tmp_path)
     assert torch.equal(run(pipeline_of(opened)), run(pipeline_of(model)))
+
+
+def test_a_model_that_is_dense_again_is_saved_as_one(tmp_path):
+    (dense := flux_transformer()).save_pretrained(tmp_path / "source")
+    model = type(dense).from_pretrained(tmp_path / "source", quantization_config=pw.PackweightConfig("nf4"))
+    model.save_pretrained(tmp_path / "packed")
+    assert packed_formats(pw.load_into(dense, tmp_path / "packed")) == packed_formats(model)
+    pw.dequantize_model(model).save_pretrained(tmp_path / "dense")
+    assert "quantization_config" not in (tmp_path / "dense/config.json").read_text()

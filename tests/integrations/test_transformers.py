@@ -13,9 +13,11 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from support import relative_error
 from tiny_models import IDS, character_tokenizer, logits, packed_formats, tiny_model
+from trained_adapters import save_trained
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 import packweight as pw
+from packweight import cli
 
 pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.filterwarnings("ignore", "error:.*dense copy")]
 
@@ -343,3 +345,77 @@ def test_device_maps_count_packed_bytes_and_refuse_the_disk(saved):
     )
     with pytest.raises(pw.PackweightError, match="disk"):
         AutoModelForCausalLM.from_pretrained(path, device_map="auto", max_memory={"cpu": 1000})
+
+
+@pytest.mark.parametrize("format", [None, "q8_0"])
+def test_a_model_with_a_loaded_adapter_is_not_saved_as_a_plain_one(format, tmp_path):
+    save_trained(tiny_model("llama"), tmp_path / "adapter")
+    model = pw.from_pretrained(source(tmp_path / "source"), format=format, adapter=tmp_path / "adapter")
+    with pytest.raises(pw.PackweightError, match="--adapter"):
+        model.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("ours", [False, True])
+@pytest.mark.parametrize("save", [pw.save, lambda model, path: model.save_pretrained(path)])
+def test_decoded_weights_do_not_replace_their_originals(ours, save, tmp_path):
+    path = source(tmp_path / "source")
+    before = (path / "model.safetensors").read_bytes()
+    model = pw.from_pretrained(path, format="nf4") if ours else through_transformers(path, "nf4", skip=None)
+    with pytest.raises(pw.PackweightError, match="unquantized original"):
+        save(pw.dequantize_model(model) if ours else model.dequantize(), path)
+    assert (path / "model.safetensors").read_bytes() == before
+
+
+def test_a_resized_sixteen_bit_source_still_trains_whole_or_not_at_all(tmp_path):
+    model = pw.from_pretrained(source(tmp_path, dtype=torch.bfloat16))
+    model.resize_token_embeddings(100)
+    assert not any(weight.requires_grad for weight in model.parameters())
+    assert all(weight.requires_grad for weight in model.requires_grad_(True).parameters())
+
+
+@pytest.mark.parametrize("format", ["int8", "q8_0", "exl2"])
+def test_saving_the_config_again_keeps_the_folder_whole(format, tmp_path):
+    model = pw.from_pretrained(source(tmp_path / "source"), format=format)
+    model.save_pretrained(tmp_path / "packed")
+    model.config.save_pretrained(tmp_path / "packed")
+    for opened in (pw.from_pretrained(tmp_path / "packed"), AutoModelForCausalLM.from_pretrained(tmp_path / "packed")):
+        assert relative_error(logits(opened), logits(model)) < 1e-3
+    if format == "q8_0":
+        pw.save(model, tmp_path / "packed.gguf")
+    pw.dequantize_model(model).save_pretrained(tmp_path / "dense")
+    assert not packed_formats(AutoModelForCausalLM.from_pretrained(tmp_path / "dense"))
+
+
+def test_an_adapter_keeps_new_rows_that_were_quantized(tmp_path):
+    model = pw.from_pretrained(path := source(tmp_path / "source"))
+    model.resize_token_embeddings(100)
+    model = get_peft_model(pw.quantize_model(model, "q4_0"), LoraConfig(target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path / "adapter")
+    opened = pw.from_pretrained(path, format="q4_0", adapter=tmp_path / "adapter")
+    assert relative_error(logits(opened), logits(model)) < 1e-5
+
+
+def test_a_head_of_another_size(tmp_path):
+    classifier = AutoModelForSequenceClassification.from_pretrained(source(tmp_path / "source"), num_labels=3)
+    classifier.save_pretrained(tmp_path / "three")
+    options = {"num_labels": 5, "quantization_config": pw.PackweightConfig("q4_0")}
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        AutoModelForSequenceClassification.from_pretrained(tmp_path / "three", **options)
+    model = AutoModelForSequenceClassification.from_pretrained(
+        tmp_path / "three", ignore_mismatched_sizes=True, **options
+    )
+    assert model(IDS[:1]).logits.shape == (1, 5) and 0 < model.score.weight.abs().max() < 10
+
+
+def test_an_adapter_for_a_resized_bart(tmp_path):
+    sizes = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in (("layers", 1), ("ffn_dim", 32))}
+    bart = transformers.BartForConditionalGeneration(transformers.BartConfig(vocab_size=96, d_model=32, **sizes))
+    bart.save_pretrained(tmp_path / "source")
+    trained = save_trained(bart, adapter := tmp_path / "adapter", 100, True, target_modules=["q_proj"])
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(
+            ["quantize", *map(str, (tmp_path / "source", tmp_path / "m.gguf", "--adapter", adapter)), "--format", "f32"]
+        )
+    for model in (pw.from_pretrained(tmp_path / "source", adapter=adapter), pw.from_pretrained(tmp_path / "m.gguf")):
+        assert relative_error(logits(model), logits(trained)) < 1e-4

@@ -13,14 +13,15 @@ from packweight.tensor import packed
 pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.filterwarnings("ignore", "error:.*dense copy")]
 
 
-def sft(model, path, adapter=True, **settings):
+def sft(model, path, adapter=True, rows=None, **settings):
     settings = {"max_steps": 2, "learning_rate": 1e-2, "logging_steps": 1, "bf16": False} | settings
+    lora = LoraConfig(target_modules="all-linear", trainable_token_indices=rows, task_type="CAUSAL_LM")
     return SFTTrainer(
         model,
         SFTConfig(str(path), use_cpu=True, disable_tqdm=True, **settings),
         train_dataset=Dataset.from_dict({"input_ids": IDS.tolist()}),
         processing_class=character_tokenizer(pad_token="<unk>"),
-        peft_config=LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM") if adapter else None,
+        peft_config=lora if adapter else None,
     )
 
 
@@ -54,3 +55,13 @@ def test_a_model_is_quantized_from_its_name(tmp_path):
     first, second = losses(trainer)
     assert second < first and {*packed_formats(trainer.model).values()} == {"q8_0"}
     assert (tmp_path / "run/checkpoint-2/adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_rows_of_an_added_token_train(tied, tmp_path):
+    model = pw.quantize_model(tiny_model("llama", tie_word_embeddings=tied), "q4_0")
+    model.resize_token_embeddings(97)
+    before = model.lm_head.weight.clone()
+    losses(trainer := sft(model, tmp_path, rows=[96] if tied else {"embed_tokens": [96], "lm_head": [96]}))
+    changed = (trainer.model.merge_and_unload().lm_head.weight - before).abs().amax(1) > 1e-4
+    assert changed.nonzero().tolist() == [[96]]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from packweight.checkpoints.base import TensorInfo
+from packweight.checkpoints.base import Checkpoint, TensorInfo
 from packweight.checkpoints.source import open_checkpoint
 from packweight.cli import options
 from packweight.cli.output import number, plain, print_json, print_table, size
@@ -20,10 +20,11 @@ _SHOWN_CHARACTERS = 100
 def inspect(
     source: options.Source,
     full: Annotated[bool, typer.Option("--full", help="Do not abridge long arrays and strings.")] = False,
+    headers_only: Annotated[bool, typer.Option("--headers-only", help="Do not check whether it loads.")] = False,
     json: options.Json = False,
     revision: options.Revision = None,
 ) -> None:
-    """Show a checkpoint's metadata, tensors and true bits per weight."""
+    """Show a checkpoint's metadata, tensors and true bits per weight, and whether it will load."""
     checkpoint = open_checkpoint(source, **options.hub_options(revision))
     tensors = checkpoint.tensors
     if json:
@@ -36,8 +37,9 @@ def inspect(
                 "bits_per_weight": block_bits_per_weight(tensors),
                 "formats": _totals_by_format(tensors),
                 "metadata": checkpoint.metadata if full else _abridged(checkpoint.metadata),
-                "tensors": {name: _facts(tensor) for name, tensor in tensors.items()},
+                "tensors": {name: _tensor_entry(tensor) for name, tensor in tensors.items()},
             }
+            | ({} if headers_only else _verdict(checkpoint))
         )
         return
     if checkpoint.metadata:
@@ -47,6 +49,25 @@ def inspect(
     print_table(("tensor", "format", "shape", "size", "bits"), itertools.starmap(_tensor_row, tensors.items()), 3)
     print()
     print_formats(tensors)
+    if not headers_only:
+        print(flush=True)  # the check takes a while
+        _print_verdict(**_verdict(checkpoint))
+
+
+def _verdict(checkpoint: Checkpoint) -> dict[str, Any]:
+    from packweight.models.dry_run import dry_run  # it imports transformers
+
+    verdict = dry_run(checkpoint)
+    return {"loads": verdict.model is not None, **verdict._asdict()}
+
+
+def _print_verdict(loads: bool, model: str, execution_path: str, model_problem: str, tokenizer_problem: str) -> None:
+    if loads:
+        print(plain(f"It loads as {model}. Path on the CPU: {execution_path}."))
+    else:
+        print(plain(f"It does not load as a transformers model: {model_problem}"))
+    if tokenizer_problem:
+        print(plain(f"Its tokenizer does not load: {tokenizer_problem}"))
 
 
 def print_formats(tensors: Mapping[str, TensorInfo]) -> None:
@@ -74,7 +95,7 @@ def _totals(tensors: list[TensorInfo]) -> dict[str, Any]:
     }
 
 
-def _facts(tensor: TensorInfo) -> dict[str, Any]:
+def _tensor_entry(tensor: TensorInfo) -> dict[str, Any]:
     bits = bits_per_weight([tensor])
     return {"format": tensor.format, "shape": tensor.shape, "bytes": tensor.nbytes, "bits_per_weight": bits}
 

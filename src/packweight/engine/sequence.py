@@ -142,7 +142,10 @@ class Sequence:
     def abandon_step(self) -> None:
         """After a step that stopped half way, which has changed some recurrent states."""
         if self._recurrent:
-            self._restore(self.length)
+            try:
+                self._restore(self.length)
+            except torch.OutOfMemoryError:  # for the copy of a checkpoint
+                self._cut({}, 0)
 
     def _restore(self, wanted: int) -> None:
         best = max(self._checkpoints, key=lambda each: self._reach_from(each, wanted), default=_Checkpoint(0, {}))

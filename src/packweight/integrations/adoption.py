@@ -24,6 +24,10 @@ def adopt(model: Model) -> Model:
         # A peft model's own method saves the adapters alone.
         if hasattr(type(module), "save_pretrained") and hasattr(type(module), "get_memory_footprint"):
             install(module, PackedFootprint, SavePretrained)
+        if hasattr(module, "save_config") and hasattr(module, "hf_quantizer") and not _sizes(module):
+            from packweight.integrations.diffusers import forget_quantizer
+
+            forget_quantizer(module)
         if hasattr(type(module), "base_model_prefix"):
             from packweight.integrations.transformers.models import adopt_model  # plain modules need no transformers
 

@@ -34,11 +34,11 @@ class PackweightConfig(QuantizationConfigMixin):
         format: str | None = None,
         *,
         bits: float | None = None,
-        skip: str | Sequence[str] = (),
+        skip: str | Sequence[str] | None = (),
         **options: Unpack[FormatOptions],
     ) -> None:
         self.quant_method, self.format, self.bits, self.options = Method.PACKWEIGHT, format, bits, dict(options)
-        self.skip = [skip] if isinstance(skip, str) else skip
+        self.skip = [skip] if isinstance(skip, str) else () if skip is None else skip
         if not isinstance(self.skip, Sequence) or not all(isinstance(pattern, str) for pattern in self.skip):
             raise PackweightError(f"a config is saved as JSON, so its skip takes strings, not {skip!r:.80}")
         if format is not None or bits is not None or options:

@@ -1,6 +1,7 @@
 """diffusers' quantizer. Importing this registers it, which may happen in the middle of diffusers' own import."""
 
 import functools
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
@@ -76,6 +77,15 @@ class PackweightQuantizer(DiffusersQuantizer):
         from packweight.quantizer.in_place import dequantize_model
 
         return adopt(dequantize_model(model))
+
+
+def forget_quantizer(model: Any) -> None:
+    """Or a model that is dense again would be saved as a packed one."""
+    if isinstance(model.hf_quantizer, PackweightQuantizer):
+        model.hf_quantizer = None
+        vars(model).pop("quantization_method", None)
+        OrderedDict.pop(model.config, "quantization_config", None)  # it is frozen, and holds each key twice
+        vars(model.config).pop("quantization_config", None)
 
 
 def _stored_parameters(checkpoint: "FolderCheckpoint") -> "Stored":

@@ -1,19 +1,25 @@
 """The methods that transformers' and diffusers' models have in common, for packed weights."""
 
 import inspect
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from packweight import upstream
+from packweight.checkpoints.folder.output import FolderOutput
 from packweight.errors import PackweightError
 from packweight.models.equip import memory_footprint
+from packweight.models.origin import origin_of, was_quantized
 from packweight.models.parameters import is_packed_share
+from packweight.models.source_guard import is_source
 from packweight.models.stand_ins import StandIn
 
 _DECIMAL_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _UNITS = _DECIMAL_UNITS | {"KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
+# The keys of config.json that say how the weights are stored.
+LAYOUT_KEYS = ("quantization_config", "quantization_bit", "transformers_weights")
 _HUB_OPTIONS = ("commit_message", "create_pr", "private", "token")
 
 
@@ -38,7 +44,15 @@ class SavePretrained(StandIn):
         given |= given.pop("kwargs", {})
         state = given.get("state_dict")
         only_adapters = not hasattr(model, "save_config") and upstream.has_own_adapters(model)
-        if only_adapters or not any(map(is_packed_share, (state or model.state_dict()).values())):
+        tensors, folder = state or model.state_dict(), given["save_directory"]
+        if not only_adapters and not hasattr(model, "save_config") and any(".base_layer." in name for name in tensors):
+            raise PackweightError(
+                "this model has an adapter in its layers. Save the adapter through the PeftModel that holds it, "
+                "or merge it with `merge_and_unload` or `packweight quantize BASE OUTPUT --adapter ADAPTER`"
+            )
+        # Ours keeps rounded values from replacing their originals.
+        needs_guard = was_quantized(model) and is_source(FolderOutput(folder, overwrite=True), origin_of(model))
+        if only_adapters or not (needs_guard or any(map(is_packed_share, tensors.values()))):
             adopt(model)  # or it may call itself quantized
             return stock(*arguments, **options)
         if unsupported := next((name for name in ("variant", "distributed_checkpoint") if given.get(name)), None):
@@ -46,8 +60,12 @@ class SavePretrained(StandIn):
         is_other_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
         if not given.get("is_main_process", True) or (is_other_rank and torch.distributed.get_rank()):
             return None
-        folder = given["save_directory"]
         save_pretrained(model, folder, state, _byte_count(given.get("max_shard_size") or 0))
+        if not hasattr(model, "save_config"):  # many scripts call `config.save_pretrained` next
+            written = json.loads((Path(folder).expanduser() / "config.json").read_bytes())
+            for key in LAYOUT_KEYS:
+                vars(model.config).pop(key, None)
+            vars(model.config).update({key: written[key] for key in LAYOUT_KEYS if key in written})
         if given.get("push_to_hub"):
             hub = {name: given[name] for name in _HUB_OPTIONS if name in given}
             model.push_to_hub(given.get("repo_id") or Path(folder).resolve().name, **hub)

@@ -32,13 +32,24 @@ class Supplier:
     def __init__(self, model: nn.Module, sizes: dict[str, int]) -> None:
         self.sizes, self._places = sizes, find_places(model)
 
-    def value(self, name: str, loaded: Tensor) -> Tensor:
+    def value(self, name: str, loaded: Tensor, reports_shapes: bool = False) -> Tensor:
         """`loaded` is what the loader has read under that name, in the dtype and on the device that it wants."""
         place, tensor = self._places[name], self._tensor(name, loaded)
+        if (
+            reports_shapes and tensor.shape != place.tensor.shape
+        ):  # the loader may be told to start such a weight afresh
+            del self.sizes[name]
+            return loaded.new_empty(tensor.shape)
         if problem := misfit(name, tensor, place):
             raise PackweightError(f"{problem}, which the config asks for")
         dtype = loaded.dtype if place.tensor.is_floating_point() else place.tensor.dtype
         return value_for(place, tensor, dtype, loaded.device)
+
+    def check_shapes(self, model: nn.Module) -> None:
+        """With a quantizer, transformers 5.17 takes a tensor of any shape."""
+        for name, place in find_places(model).items():
+            if name in self._places and (problem := misfit(name, place.tensor, self._places[name])):
+                raise PackweightError(f"{problem}, which the config asks for")
 
     def _tensor(self, name: str, loaded: Tensor) -> Tensor:
         raise NotImplementedError

@@ -72,6 +72,7 @@ def dequantize_model(model: Model) -> Model:
         for names in groups:
             weight = model.get_parameter(names[0])
             if isinstance(weight, PackedTensor):
+                origin_of(model).quantized |= _is_quantized(weight)
                 assign(model, dict.fromkeys(names, nn.Parameter(weight.dequantize().contiguous(), trains)))
     return model
 

@@ -10,6 +10,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from packweight.errors import PackweightError
 from packweight.models.experts import STACK_NAMES, is_experts, takes_every_token
+from packweight.models.grouped import GroupedLinear
 from packweight.tensor import PackedTensor
 
 Patterns = str | re.Pattern[str] | Collection[str | re.Pattern[str]] | None
@@ -46,7 +47,8 @@ def matrix_kinds(model: nn.Module) -> Iterator[tuple[list[str], str]]:
         module, tables = modules[0], [module for module in modules if isinstance(module, nn.Embedding)]
         if dense.intersection(modules) or any(table.max_norm is not None for table in tables):
             continue  # a lookup with max_norm writes to its table
-        if (is_experts(module) or takes_every_token(module)) and attribute in STACK_NAMES:
+        has_stacks = is_experts(module) or takes_every_token(module)
+        if (has_stacks and attribute in STACK_NAMES) or isinstance(module, GroupedLinear):
             yield names, "experts"
         elif attribute != "weight":
             continue
@@ -80,7 +82,7 @@ def unknown_stacks(model: nn.Module, skipped: Collection[str]) -> list[str]:
         name
         for name, value in model.named_parameters(remove_duplicate=False)
         if value.dim() == 3 and "expert" in name and name not in skipped and not isinstance(value, PackedTensor)
-        if not is_experts(owner(model, name)[0])
+        if not is_experts(module := owner(model, name)[0]) and not isinstance(module, GroupedLinear)
     ]
 
 

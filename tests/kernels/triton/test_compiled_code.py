@@ -10,7 +10,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from triton_support import SHARED_MEMORY, check_resources, compiling_for, count, longest_loop, loops
+from triton_support import (
+    SHARED_MEMORY,
+    check_resources,
+    check_wgmma_operands,
+    compiling_for,
+    count,
+    longest_loop,
+    loops,
+    steps,
+)
 
 from packweight.formats.synthetic import KINDS, random_matrix
 from packweight.kernels.precision import precision
@@ -103,11 +112,6 @@ def registers(operands):
     return [int(number) for number in re.findall(r"\bR(\d+)", operands)]
 
 
-def steps(kernel):
-    """The instructions of the longest loop, twice over."""
-    return 2 * max(loops(kernel), key=len)
-
-
 def weight_loads(code, pattern):
     """The place of each such load in the first of two passes, and of the first use of what it loads."""
     for place, (name, operands) in enumerate(code[: len(code) // 2]):
@@ -118,21 +122,6 @@ def weight_loads(code, pattern):
                 registers(text if name[:2] == "ST" else text.partition(",")[2]) for name, text in code[place + 1 :]
             )
             yield place, place + 1 + next(i for i, read in enumerate(reads) if loaded.intersection(read))
-
-
-def check_wgmma_operands(kernel):
-    """wgmma reads its registers after it is issued, so nothing may write to them until it has been waited for."""
-    groups = [set()]
-    for name, operands in steps(kernel):
-        if name.startswith("HGMMA"):
-            if operand := re.match(r"\s*R\d+, R(\d+)", operands):
-                groups[-1] |= set(range(int(operand[1]), int(operand[1]) + 4))
-            if "gsb0" in operands:
-                groups.append(set())
-        elif name.startswith("WARPGROUP.DEPBAR"):
-            del groups[: -1 - int(operands.split()[-1], 16)]
-        elif written := re.match(r"\s*R(\d+)", operands):
-            assert not any(int(written[1]) in group for group in groups), (name, operands)
 
 
 @pytest.mark.parametrize(("kind", "loop", "capability"), CASES)

@@ -214,3 +214,11 @@ def _read_pickle(file: Path) -> dict[str, StoredTensor]:
             raise PackweightError(f"{file}: entry {key!r} is not a plain tensor; save a state dict of plain tensors")
         tensors[key] = _LoadedTensor(file, key, dtype, tuple(tensor.shape), tensor.nbytes, tensor, mapped)
     return tensors
+
+
+def held_in_memory(key: str, tensor: "Tensor") -> StoredTensor:
+    """An entry of a state dict, for a scheme to read."""
+    dtype = short_name(getattr(tensor, "dtype", None))
+    if dtype is None or tensor.is_meta:
+        raise PackweightError(f"entry {key!r} of the state dict is not a plain tensor with values")
+    return _LoadedTensor(Path(), key, dtype, tuple(tensor.shape), tensor.nbytes, tensor.cpu(), False)

@@ -100,9 +100,11 @@ class GpuExecutor(Executor):
                 sequence.abandon_step()
             if not isinstance(error, torch.OutOfMemoryError):
                 raise
+            kept = [sequence.length for sequence in sequences]
+            loss = f"The cache has gone back to {min(kept):,} tokens, so give the others again. " * (kept != lengths)
             raise OutOfMemoryError(
                 f"{self.device} has no room for a step of {sum(counts):,} tokens after {sum(lengths):,} in a batch of "
-                f"{len(counts)}; use a smaller batch, a shorter context or a smaller format. {error}"
+                f"{len(counts)}; use a smaller batch, a shorter context or a smaller format. {loss}{error}"
             ) from error
 
     def _decode(self, segments: list[Segment], job: _Job) -> Tensor:

@@ -1,6 +1,8 @@
 """Captures a step as a CUDA graph the first time, and replays it from then on."""
 
+import contextlib
 import functools
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -31,14 +33,29 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 def capture(work: Callable[[], Tensor], device: torch.device, pool: Any) -> tuple[Any, Tensor]:
     """`torch.cuda.graph` would stay on its own stream after a failure."""
-    graph = torch.cuda.CUDAGraph()
     with _one_capture, torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
         torch.cuda.empty_cache()  # a graph cannot take the memory that the allocator holds back
-        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        collects = gc.isenabled()
+        gc.disable()  # freeing another graph or a kernel would spoil the capture
         try:
-            return graph, work()
+            return _record(work, pool)
+        except Exception:
+            # After a spoilt capture, torch draws no random numbers until another has ended well.
+            with contextlib.suppress(RuntimeError):
+                _record(lambda: torch.zeros(1, device=device), None)
+            raise
         finally:
-            graph.capture_end()
+            if collects:
+                gc.enable()
+
+
+def _record(work: Callable[[], Tensor], pool: Any) -> tuple[Any, Tensor]:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    try:
+        return graph, work()
+    finally:
+        graph.capture_end()
 
 
 class Graphs:
@@ -47,6 +64,7 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._device, self._lock = device, threading.Lock()
         self._captured: dict[Hashable, _Captured] = {}
+        self._too_large: set[Hashable] = set()  # for the memory that was free
         self._stream: torch.cuda.Stream | None = None
         self.in_use = can_capture(device)
 
@@ -70,7 +88,9 @@ class Graphs:
                 captured.graph.replay()
                 return captured.result[:rows].clone()
             inputs = [each.to(self._device, non_blocking=True, copy=True) for each in inputs]
-            return self._first_run(key, compute, inputs, rows, states()) if self.in_use else compute(inputs)[:rows]
+            if self.in_use and key not in self._too_large:
+                return self._first_run(key, compute, inputs, rows, states())
+            return compute(inputs)[:rows]
 
     def _follow_last_stream(self) -> None:
         if self._device.type == "cuda":
@@ -93,9 +113,15 @@ class Graphs:
                 self._captured[key] = _Captured(graph, inputs, result)
                 return expected
             problem = "its CUDA graph gave other results"
+        except torch.OutOfMemoryError:
+            problem = ""
         except Exception as error:  # drivers, allocators and profilers each fail in their own way
             problem = f"it could not be captured in a CUDA graph ({error!s:.300})"
-        self.in_use, self._captured = False, {}
+        if problem:
+            self.in_use, self._captured = False, {}
+        else:
+            self._too_large.add(key)
+            problem = f"there was no memory for the CUDA graph of a batch of {rows}"
         _copy(states, saved)
         expected = compute(inputs)[:rows]
         warnings.warn(f"packweight launches the decode step from Python, which is slower: {problem}", stacklevel=1)

@@ -5,6 +5,7 @@ submodules tells us of each wrapper, from when the first model is packed. peft i
 """
 
 import functools
+from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -30,6 +31,9 @@ def _watch_for_wrappers() -> None:
 
 
 def _extend_if_peft(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    # A resized head is dense, in a model that is packed.
+    if type(child).__name__ == "TrainableTokensWrapper" and _holds_packed_weights(parent):
+        _extend(child)
     if not type(parent).__module__.startswith("peft.") or child is None:
         return
     if hasattr(child, "split_style"):
@@ -38,6 +42,10 @@ def _extend_if_peft(parent: nn.Module, name: str, child: nn.Module | None) -> No
             "the model first"
         )
     if _holds_packed_weights(child):
-        from packweight.integrations.peft.layers import packed_class
+        _extend(parent)
 
-        parent.__class__ = packed_class(type(parent))  # type: ignore[arg-type]
+
+def _extend(wrapper: Any) -> None:
+    from packweight.integrations.peft.layers import packed_class
+
+    wrapper.__class__ = packed_class(wrapper.__class__)

@@ -12,7 +12,7 @@ from peft import PeftModel
 from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import ModulesToSaveWrapper
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
 from packweight import upstream
@@ -123,6 +123,13 @@ class _DenseRows(_Mixin):
         return torch.where(is_trained.unsqueeze(-1), (trained if scale is None else trained * scale).to(y), y)
 
 
+class _HeadBias(_Mixin):
+    @property
+    def bias(self) -> Tensor | None:
+        """TRL's loss reads it, and peft's wrapper passes on only the weight."""
+        return self.original_module.bias
+
+
 class _DenseCopy(_Mixin):
     def update(self, adapter_name: str, *arguments: Any, **options: Any) -> None:
         """`modules_to_save` are trained in full, so the adapter's copy of each is dense."""
@@ -146,6 +153,7 @@ _MIXINS = {
     BaseTunerLayer: _Merging,
     ParamWrapper: _LazySum,
     TrainableTokensLayer: _DenseRows,
+    TrainableTokensWrapper: _HeadBias,
     ModulesToSaveWrapper: _DenseCopy,
     PeftModel: _Saving,
 }
@@ -155,7 +163,7 @@ _MIXINS = {
 def packed_class(stock: type) -> type:
     """The subclass of a peft class, or the class itself if it needs none."""
     mixins = [mixin for base, mixin in _MIXINS.items() if issubclass(stock, base)]
-    if not mixins:
+    if not mixins or "stock_class" in vars(stock):
         return stock
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from packweight.integrations.config import PackweightConfig
+from packweight.integrations.methods import LAYOUT_KEYS
 from packweight.integrations.transformers.quantizer import PackweightQuantizer
 from packweight.models.placer import assign
 from packweight.models.sampling_defaults import SAMPLING, SamplingDefaults
 from packweight.models.stand_ins import StandIn, install
-from packweight.models.training import dense_weights_train
+from packweight.models.training import dense_weights_train, freeze_if_unquantized
 from packweight.quantizer.layers import owner, tied_groups
 from packweight.tensor import PackedTensor
 
@@ -36,8 +37,8 @@ def adopt_model(model: Any, sizes: Counter[tuple[str, int]] | None) -> None:
     for flag in _FLAGS if quantizer else ():
         attributes.pop(flag, None)
     if not sizes:
-        if quantizer:
-            vars(model.config).pop("quantization_config", None)
+        for key in LAYOUT_KEYS if quantizer else ():
+            vars(model.config).pop(key, None)
         return
     (format, bits), _ = sizes.most_common(1)[0]
     if quantizer is None or quantizer.quantization_config.format is None:
@@ -140,4 +141,6 @@ class _ResizeTokenEmbeddings(StandIn):
             assign(model, packed)
             raise
         finally:
+            if trains:
+                freeze_if_unquantized(model)
             adopt(model)

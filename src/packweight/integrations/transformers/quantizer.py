@@ -98,7 +98,7 @@ class PackweightQuantizer(HfQuantizer):
         assert self._supplier is not None
         loaded = {name: value[0] if isinstance(value, list) else value for name, value in tensors.items()}
         return {
-            name: self._supplier.value(name, value) if name in self._supplier.sizes else value
+            name: self._supplier.value(name, value, reports_shapes=True) if name in self._supplier.sizes else value
             for name, value in loaded.items()
         }
 
@@ -108,6 +108,8 @@ class PackweightQuantizer(HfQuantizer):
 
         if self._scratch:
             self._scratch.cleanup()
+        if self._supplier:
+            self._supplier.check_shapes(model)
         self._supplier = self._scratch = None
         equip(model)
         return adopt(model)

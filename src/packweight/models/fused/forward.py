@@ -60,6 +60,22 @@ def execution_path(model: nn.Module) -> str:
     return f"modules ({obstacle})" if obstacle else f"fused step ({step.executor.path()})"
 
 
+def path_on_cpu(model: nn.Module) -> str:
+    """What `execution_path` would say of a model on the meta device, were it on the CPU."""
+    from packweight.engine.checks import UnsupportedError, check_decoder
+    from packweight.engine.devices import device_obstacle
+    from packweight.models.fused.describe import describe
+
+    forward = _fused_forward(model)
+    if forward is None or (obstacle := device_obstacle(torch.device("cpu"))):
+        return f"modules ({obstacle})" if forward else execution_path(model)
+    try:
+        check_decoder(describe(forward.module))
+    except UnsupportedError as error:
+        return f"modules ({error})"
+    return "fused step"
+
+
 def use_fused_step(model: nn.Module) -> None:
     """Call this when a model has gained packed weights. Other architectures are left alone."""
     for module in model.modules():

@@ -69,7 +69,8 @@ class Change:
         source = stored if self.whole is None else self.whole
         values = as_float32(source)
         if values.shape != tuple(shape):
-            values = torch.cat([values[: shape[0]], values.new_zeros(max(shape[0] - len(values), 0), *shape[1:])])
+            sizes = zip(reversed(values.shape), reversed(shape), strict=True)
+            values = nn.functional.pad(values, [n for old, new in sizes for n in (0, new - old)])
         elif values is source:
             values = values.clone()
         if self.tokens is not None and self.token_rows is not None:

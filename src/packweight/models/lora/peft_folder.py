@@ -177,8 +177,9 @@ def _under_tied_names(file: Path, model: Any, values: dict[str, Tensor]) -> dict
 def _check_new_rows(fitted: FittedFolder, shapes: dict[str, torch.Size]) -> None:
     """Resizing made them at random, so they cannot be made again."""
     layers = _token_layers(fitted.adapted)
+    buffers = dict(fitted.resized.named_buffers())  # such as BART's bias, which is padded with zeros
     for name, tensor in fitted.resized.state_dict().items():
-        if tensor.shape == shapes[name] or name in fitted.base_values or name in fitted.trained:
+        if tensor.shape == shapes[name] or name in buffers or name in fitted.base_values or name in fitted.trained:
             continue
         old, tokens = shapes[name][0], set(layers[name].token_indices[NAME] if name in layers else ())
         if tensor.shape[1:] != shapes[name][1:] or sum(token >= old for token in tokens) < len(tensor) - old:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from packweight.models.experts import observing_experts
 from packweight.models.fused import fused_step
+from packweight.models.grouped import GroupedLinear
 from packweight.quantizer.inventory import Weight
 from packweight.quantizer.layers import owner
 
@@ -26,6 +28,10 @@ def observing(model: nn.Module, weights: Mapping[str, Weight], observe: Callable
     def after_linear(weight: Weight, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], y: Tensor) -> None:
         observe(Product(weight, next(iter(arguments or keywords.values())), y))
 
+    def after_grouped(weight: Weight, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], y: Tensor) -> None:
+        given = dict(zip(("x", "m_sizes"), arguments, strict=False), **keywords)
+        observe(Product(weight, given["x"], y, torch.as_tensor(given["m_sizes"])))
+
     def after_projection(stacks: dict[str, Weight], attribute: str, *tensors: Any) -> None:
         if attribute in stacks:
             observe(Product(stacks[attribute], *tensors))
@@ -35,8 +41,8 @@ def observing(model: nn.Module, weights: Mapping[str, Weight], observe: Callable
         stack.enter_context(fused_step(False))
         for weight in weights.values():
             module, attribute = owner(model, weight.name)
-            if weight.kind == "linear":
-                hook = functools.partial(after_linear, weight)
+            if weight.kind == "linear" or isinstance(module, GroupedLinear):
+                hook = functools.partial(after_linear if weight.kind == "linear" else after_grouped, weight)
                 stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             elif weight.kind == "experts":
                 blocks.setdefault(module, {})[attribute] = weight

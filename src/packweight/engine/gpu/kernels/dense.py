@@ -11,6 +11,7 @@ from triton.language import constexpr, tensor
 from packweight.engine.gpu.kernels.values import load, store
 from packweight.formats.layout import ceil_div
 from packweight.kernels.triton.experts import Groups, find_tokens
+from packweight.kernels.triton.instructions import opaque
 from packweight.kernels.triton.launch import launch
 
 
@@ -59,7 +60,8 @@ def _multiply(
         right = tl.load(x + term.first_input + depth[:, None], real & (depth[:, None] < term.inputs), other=0.0)
         if left.dtype != right.dtype:
             left, right = left.to(tl.float32), right.to(tl.float32)
-        sums = tl.dot(left, right, sums)
+        # Otherwise Triton 3.6 lets wgmma run on while the next round loads into its registers.
+        sums = opaque(tl.dot(left, right, sums))
     sums = sums * term.scale + load(term.bias + expert * term.biases + output, output < term.biases)
     if ADD:
         sums += load(out + term.first_output + output, present & real)
