@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import save_file
 from tiny_diffusion import flux_transformer
 from tiny_models import tiny_model
+from tiny_vision import picture, save_folder
 from tokenizers import ByteLevelBPETokenizer
 from trained_adapters import save_trained
 
@@ -35,6 +36,10 @@ def write_stand_ins(folder):
     gguf = quantize_checkpoint(folder / "model", folder / "model.gguf", "q4_k_m")
     (repository := folder / "bartowski/SmolLM2-135M-Instruct-GGUF").mkdir(parents=True)
     shutil.copy(gguf, repository / "SmolLM2-135M-Instruct-Q4_K_M.gguf")
+
+    save_folder("idefics3", folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
+    picture("idefics3").save(folder / "photo.jpg")
+    quantize_checkpoint(folder / "HuggingFaceTB/SmolVLM-256M-Instruct", folder / "vision.gguf", "q8_0")
 
     flux = _flux(tokenizer)
     flux.save_pretrained(folder / "black-forest-labs/FLUX.1-schnell")

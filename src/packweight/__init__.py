@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getatt
     from packweight.models.grouped import GroupedLinear as GroupedLinear
     from packweight.models.saving import save as save
     from packweight.models.tokenizer import load_tokenizer as load_tokenizer
+    from packweight.models.vision.processor import load_processor as load_processor
     from packweight.tensor import PackedTensor as PackedTensor
     from packweight.tensor import grouped_linear as grouped_linear
     from packweight.tensor import quantize as quantize
@@ -39,6 +40,7 @@ _HOMES = {
     "grouped_linear": "tensor",
     "load": "checkpoints.reading",
     "load_into": "api.loading",
+    "load_processor": "models.vision.processor",
     "load_tokenizer": "models.tokenizer",
     "precision": "kernels.precision",
     "quantize": "tensor",

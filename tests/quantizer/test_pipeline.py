@@ -87,18 +87,15 @@ def vision_language_config(kind):
     if kind == "gemma3":
         text = TEXT | {"num_key_value_heads": 1, "head_dim": 32, "query_pre_attn_scalar": 32, "num_hidden_layers": 6}
         return transformers.Gemma3Config(text_config=text, vision_config=VISION, mm_tokens_per_image=4)
-    if kind == "llava":
-        towers = {
-            "text_config": TEXT | {"model_type": "llama"},
-            "vision_config": VISION | {"model_type": "clip_vision_model"},
-        }
-        return transformers.LlavaConfig(**towers, image_token_index=95)
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
-    return transformers.Qwen3_5Config(text_config=TINY["qwen3_5_text"], vision_config=vision)
+    towers = {
+        "text_config": TEXT | {"model_type": "llama"},
+        "vision_config": VISION | {"model_type": "clip_vision_model"},
+    }
+    return transformers.LlavaConfig(**towers, image_token_index=95)
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "llava", "qwen3_5"])
-def test_a_vision_language_model_gives_a_text_file(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["gemma3", "llava"])
+def test_a_tower_that_no_mmproj_file_holds_leaves_a_text_file(kind, tmp_path):
     model = transformers.AutoModelForImageTextToText.from_config(vision_language_config(kind)).eval()
     with pytest.warns(UserWarning, match="takes only text"):
         packed, command, python = both_routes(model, "q8_0", tmp_path)

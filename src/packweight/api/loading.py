@@ -8,7 +8,8 @@ from typing import Any, TypeVar, Unpack, cast
 import torch
 from torch import Tensor, nn
 
-from packweight.checkpoints.source import HUB_OPTIONS, HubOptions, Source
+from packweight.checkpoints.mmproj import Mmproj, locate_mmproj
+from packweight.checkpoints.source import HUB_OPTIONS, HubOptions, Source, open_checkpoint
 from packweight.errors import PackweightError
 from packweight.formats.host import on_cpu
 from packweight.integrations.adoption import adopt
@@ -40,6 +41,7 @@ def from_pretrained(
     format: str | None = None,
     bits: float | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    mmproj: Mmproj = None,
     config: Any = None,
     device_map: DeviceMap | None = None,
     max_memory: MaxMemory | None = None,
@@ -56,6 +58,8 @@ def from_pretrained(
         format: Quantizes while loading, one tensor at a time and without calibration, such as to "q4_k_m" or "nf4".
         bits: The average size of a weight, for the formats "gguf", "higgs" and "exl2".
         adapter: A LoRA to put on the model: a peft folder, a Hub id or a GGUF file.
+        mmproj: Gives a GGUF model its vision tower: an mmproj file, or a folder or Hub id that has one. True looks
+            for it in the model's file, folder or repository.
         config: Replaces the checkpoint's own: a transformers config, a dict, or a folder or Hub id that has one.
         device_map: Spreads whole layers over the devices of one process, within `max_memory`.
         max_memory: The bytes that `device_map="auto"` may use on each device.
@@ -85,9 +89,17 @@ def from_pretrained(
     # Checked before any download. torch_dtype is transformers' older name.
     dtype = resolve_dtype(options.pop("torch_dtype", dtype), resolve_device(device))
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
-    stored, tensors = (
-        _quantizing(source, config, format, bits, hub) if format else (open_model(source, config, **hub), None)
-    )
+
+    def open_stored() -> Any:
+        checkpoint = open_checkpoint(source, **hub)
+        stored = open_model(checkpoint, config, locate_mmproj(source, checkpoint.path, mmproj, **hub), **hub)
+        if mmproj and getattr(stored.config, "vision_config", None) is None:
+            raise PackweightError(
+                f"{os.fspath(source)} holds a {stored.config.model_type} model, which takes no images"
+            )
+        return stored
+
+    stored, tensors = _quantizing(open_stored, format, bits) if format else (open_stored(), None)
     is_spread = device_map is not None and spreads(device_map)
     model = adopt(stored.build(dtype, "cpu" if is_spread else device, tensors, split, **options))
     freeze_if_unquantized(model)
@@ -99,15 +111,14 @@ def from_pretrained(
     return spread(model, cast(DeviceMap, device_map), max_memory) if is_spread else model
 
 
-def _quantizing(source: Source, config: Any, format: str, bits: float | None, hub: dict[str, Any]) -> tuple[Any, Any]:
+def _quantizing(open_stored: Callable[[], Any], format: str, bits: float | None) -> tuple[Any, Any]:
     """The stored model, and its tensors as they are to be held."""
-    from packweight.models.pretrained import open_model
     from packweight.quantizer.on_load import quantized_tensors
     from packweight.quantizer.recipes import parse_recipe
     from packweight.quantizer.sources import ModelSource
 
     recipe = parse_recipe(format, bits)
-    stored = open_model(source, config, **hub)
+    stored = open_stored()
     return stored, quantized_tensors(ModelSource(stored.checkpoint, stored), recipe)
 
 

@@ -252,8 +252,8 @@ _ANYTHING = Loader(unknown_tensors={}, rotates_part=True)
 _LOADERS = {
     **dict.fromkeys(("llama", "granite", "minicpm"), _LLAMA),
     "granitemoe": replace(_LLAMA, fixed_keys=_ignoring("rope.scaling.finetuned")),
-    **dict.fromkeys(("qwen3", "qwen3moe", "gemma3", "hunyuan-dense"), Loader()),
-    **dict.fromkeys(("olmo", "qwen2"), _SQUARE),
+    **dict.fromkeys(("qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe", "gemma3", "hunyuan-dense"), Loader()),
+    **dict.fromkeys(("olmo", "qwen2", "qwen2vl"), _SQUARE),
     **dict.fromkeys(("internlm2", "qwen2moe"), _SQUARE_WITH_HEAD),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _QWEN35),
     "gemma": _TIED,

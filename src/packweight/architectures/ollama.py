@@ -8,7 +8,7 @@ from typing import Any
 from packweight.architectures.header import Header
 from packweight.errors import PackweightError
 
-ARCHITECTURE_NAMES = {"gptoss": "gpt-oss", "olmo3": "olmo2"}
+ARCHITECTURE_NAMES = {"gptoss": "gpt-oss", "olmo3": "olmo2", "qwen25vl": "qwen2vl"}
 
 # The vision and audio towers, their projector and the draft layers lie in the text model's file.
 _OTHER_MODELS = ("v.", "mm.", "a.", "mtp.", "model.vision_tower.")

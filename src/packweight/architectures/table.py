@@ -20,6 +20,7 @@ from packweight.architectures.records import (
     others,
     phi,
     qwen,
+    qwen_vl,
     t5,
 )
 from packweight.architectures.records.common import variant
@@ -29,6 +30,7 @@ ARCHITECTURES: list[Architecture] = [
     *llama.RECORDS,
     *granite.RECORDS,
     *olmo.RECORDS,
+    *qwen_vl.RECORDS,
     *qwen.RECORDS,
     *gemma.RECORDS,
     *phi.RECORDS,

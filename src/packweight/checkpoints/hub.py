@@ -1,6 +1,7 @@
 """Fetches from a Hugging Face repository only the files of one checkpoint."""
 
 import glob
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,39 @@ from packweight.checkpoints.selection import choose_gguf, description_names, ref
 from packweight.errors import PackweightError
 
 
-def download(repo: str, tag: str | None, weights: bool, adapter: bool, subfolder: str = "", **options: Any) -> Path:
+def download(repo: str, tag: str | None, weights: bool, adapter: bool, **options: Any) -> Path:
     """The local GGUF file or folder. Without `weights`, a folder gets only its config and tokenizer."""
+
+    def choose(names: list[str]) -> tuple[list[str], str]:
+        stored, ggufs = weight_names(names, adapter), _ggufs(names)
+        if not tag and (stored or not (ggufs or (weights and not adapter))):
+            needed = [*description_names(names), *(stored + companion_names(names) if weights else [])]
+            return list(dict.fromkeys(needed)), ""
+        if not ggufs:
+            refuse_lookalike(repo, names)
+        wanted = choose_gguf(repo, ggufs, tag)
+        return wanted, wanted[0]
+
+    return _fetch(repo, choose, **options)
+
+
+def download_gguf(repo: str, choose: Callable[[list[str]], str], **options: Any) -> Path:
+    """The one that `choose` picks among the repository's GGUF files."""
+    return _fetch(repo, lambda names: ([name := choose(_ggufs(names))], name), **options)
+
+
+def _ggufs(names: list[str]) -> list[str]:
+    return [name for name in names if name.lower().endswith(".gguf")]
+
+
+def _fetch(
+    repo: str, choose: Callable[[list[str]], tuple[list[str], str]], subfolder: str = "", **options: Any
+) -> Path:
+    """`choose` gives the files that are needed, and the name to open."""
     try:
         prefix = f"{subfolder.strip('/')}/" if subfolder else ""
         listed, snapshot = _list_files(repo, options)
-        names = [name.removeprefix(prefix) for name in listed if name.startswith(prefix)]
-        stored, ggufs = weight_names(names, adapter), [name for name in names if name.lower().endswith(".gguf")]
-        if not tag and (stored or not (ggufs or (weights and not adapter))):
-            needed = [*description_names(names), *(stored + companion_names(names) if weights else [])]
-            wanted, opened = list(dict.fromkeys(needed)), ""
-        else:
-            if not ggufs:
-                refuse_lookalike(repo, names)
-            wanted = choose_gguf(repo, ggufs, tag)
-            opened = wanted[0]
+        wanted, opened = choose([name.removeprefix(prefix) for name in listed if name.startswith(prefix)])
         if snapshot is None:
             patterns = [glob.escape(prefix + name) for name in wanted]
             snapshot = Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, **options))

@@ -58,6 +58,10 @@ class Output:
         if isinstance(error, OSError):
             raise PackweightError(f"cannot write {self.path}, which is left as it was: {error}") from error
 
+    def sibling(self, path: Path) -> "Output":
+        """A further file of the same run."""
+        return Output(path, wait=self._wait)
+
     def replaced_inputs(self, inputs: Iterable[Path]) -> list[Path]:
         """Those of `inputs` that publishing may replace."""
         return [file for file in inputs if same_file(file, self.target)]

@@ -56,11 +56,7 @@ def locate(source: Source, *, weights: bool = True, adapter: bool = False, **hub
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise PackweightError(f"the source should be a file, a folder or a Hub id, not {source!r:.80}")
     hub = {option: value for option, value in hub.items() if value is not None}
-    name, tag = os.path.expanduser(source), None  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if _URL.match(name):
-        raise PackweightError(f"a source is a file, a folder or a Hub id, not a URL; {_instead_of_url(name)}")
-    if not os.path.lexists(name) and ":" in os.path.splitdrive(name)[1]:
-        name, _, tag = name.rpartition(":")
+    name, tag = split_tag(source)
     if os.path.lexists(name):
         path = Path(name)
         if path.is_dir():
@@ -77,6 +73,26 @@ def locate(source: Source, *, weights: bool = True, adapter: bool = False, **hub
     )
 
 
+def split_tag(source: Source) -> tuple[str, str | None]:
+    """The file, folder or Hub id, and the tag that picks one of its GGUF files."""
+    name = os.path.expanduser(source)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if _URL.match(name):
+        raise PackweightError(f"a source is a file, a folder or a Hub id, not a URL; {_instead_of_url(name)}")
+    if os.path.lexists(name) or ":" not in os.path.splitdrive(name)[1]:
+        return name, None
+    name, _, tag = name.rpartition(":")
+    return name, tag
+
+
+def gguf_names(folder: Path) -> list[str]:
+    try:
+        # Repositories keep the shards of each large quantization in a folder of its own.
+        files = [*folder.iterdir(), *folder.glob("*/*.gguf")]
+        return [path.relative_to(folder).as_posix() for path in files if path.is_file() and _may_be_gguf(path)]
+    except OSError as error:
+        raise PackweightError(f"{folder} cannot be opened: {error.strerror}") from error
+
+
 def is_gguf(path: Path) -> bool:
     return not path.is_dir() and _first_bytes(path).startswith(MAGIC)
 
@@ -91,13 +107,11 @@ def _instead_of_url(url: str) -> str:
 def _search_folder(folder: Path, tag: str | None, weights: bool, adapter: bool) -> Path:
     try:
         names = [path.name for path in folder.iterdir()]
-        if not tag and weight_names(names, adapter):
-            return folder
-        # Repositories keep the shards of each large quantization in a folder of its own.
-        files = [*folder.iterdir(), *folder.glob("*/*.gguf")]
-        ggufs = [path.relative_to(folder).as_posix() for path in files if path.is_file() and _may_be_gguf(path)]
     except OSError as error:
         raise PackweightError(f"{folder} cannot be opened: {error.strerror}") from error
+    if not tag and weight_names(names, adapter):
+        return folder
+    ggufs = gguf_names(folder)
     if not ggufs and not tag and (not weights or any(name.endswith((".bin", ".index.json")) for name in names)):
         return folder
     if not ggufs:

@@ -1,9 +1,11 @@
 """`packweight chat`."""
 
 import sys
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from packweight.cli import options
+from packweight.cli.images import read_image
 from packweight.cli.input import piped_lines, typed_lines
 from packweight.cli.loading import Loader
 from packweight.cli.output import note
@@ -14,42 +16,54 @@ if TYPE_CHECKING:
     from packweight.cli.conversation import Conversation
 
 _HELP = "/clear starts again, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
+_IMAGE = "/image "
+_IMAGE_HELP = f" {_IMAGE}FILE adds a picture to the next question."
 
 
 def chat(
     *,
     source: options.Source,
+    image: options.Images = None,
     system: options.System = None,
     max_new_tokens: options.MaxNewTokens = 1024,
     sampling: Sampling,
     loader: Loader,
 ) -> None:
     """Talk with a model, one line a turn."""
+    images = [read_image(path) for path in image or ()]
     tokenizer = loader.tokenizer(source)
-    if not tokenizer.chat_template:
+    processor = loader.processor(source, tokenizer) if images or loader.mmproj else None
+    if not (processor or tokenizer).chat_template:
         raise PackweightError(f"{source} has no chat template; use an instruct model, or `packweight generate`")
     from packweight.cli.conversation import Conversation
 
     with loader.running():
-        _converse(Conversation(loader, source, tokenizer, sampling, max_new_tokens, system))
+        _converse(Conversation(loader, source, tokenizer, sampling, max_new_tokens, system, processor), images)
 
 
-def _converse(conversation: "Conversation") -> None:
-    interactive = sys.stdin.isatty()
+def _converse(conversation: "Conversation", images: list[Any]) -> None:
+    """`images` go with the next question."""
+    interactive, help = sys.stdin.isatty(), _HELP + _IMAGE_HELP * conversation.takes_images
     if interactive:
-        note(_HELP)
+        note(help)
     # Any other line that starts with a slash is the model's: some have switches such as /no_think.
     for line in map(str.strip, typed_lines() if interactive else piped_lines()):
         if line in ("/exit", "/quit"):
             return
-        if line == "/help":
-            note(_HELP)
-        elif line == "/clear":
-            conversation.forget()
-        elif line:
-            try:
-                conversation.answer(line)
-            except (KeyboardInterrupt, PackweightError) as error:
-                if not interactive:
-                    raise
-                note(f"\n{str(error) or 'Stopped'}. This turn is forgotten; /clear forgets them all.")
+        try:
+            if line == "/help":
+                note(help)
+            elif line == "/clear":
+                conversation.forget()
+                images = []
+            elif line.startswith(_IMAGE):
+                if not conversation.takes_images:
+                    raise PackweightError("the chat takes pictures if it is started with --image or --mmproj")
+                images = [*images, read_image(Path(line.removeprefix(_IMAGE).strip(" '\"")))]
+            elif line:
+                shown, images = images, []
+                conversation.answer(line, shown)
+        except (KeyboardInterrupt, PackweightError) as error:
+            if not interactive:
+                raise
+            note(f"\n{str(error) or 'Stopped'}. This turn is forgotten; /clear forgets them all.")

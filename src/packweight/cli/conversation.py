@@ -1,12 +1,14 @@
 """A model that answers on stdout, token by token, and reports its speed on stderr."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import TextStreamer
 
+from packweight.architectures.vision.table import tower_of_type
 from packweight.cli.loading import Loader, describe_path
 from packweight.cli.output import note, prose
 from packweight.cli.sampling import Sampling
@@ -29,7 +31,14 @@ class _Printer(TextStreamer):
 
 class Conversation:
     def __init__(
-        self, loader: Loader, source: str, tokenizer: Any, sampling: Sampling, max_new_tokens: int, system: str | None
+        self,
+        loader: Loader,
+        source: str,
+        tokenizer: Any,
+        sampling: Sampling,
+        max_new_tokens: int,
+        system: str | None,
+        processor: Any,
     ) -> None:
         model = loader.model(source)
         note(f"loaded in {loader.seconds:.1f} s; {describe_path(model)}")
@@ -38,26 +47,61 @@ class Conversation:
         self._tokenizer = tokenizer
         self._max_new_tokens = max_new_tokens
         self._sampling = sampling.arguments()
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._messages = self._opening
+        self._processor = processor
+        self._opening = [] if system is None else [self._message("system", system)]
+        self.forget()
+
+    @property
+    def takes_images(self) -> bool:
+        return self._processor is not None
 
     def forget(self) -> None:
-        self._messages = self._opening
+        self._messages, self._images = self._opening, list[Any]()
 
-    def answer(self, question: str) -> None:
+    def answer(self, question: str, images: Sequence[Any] = ()) -> None:
         """One more turn of the conversation, through the chat template. A turn that fails is not remembered."""
-        asked = [*self._messages, {"role": "user", "content": question}]
+        asked, shown = [*self._messages, self._message("user", question, len(images))], [*self._images, *images]
         try:
-            text = self._tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+            template = self._processor or self._tokenizer
+            text = template.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # a template can raise whatever Python's operators do
             raise PackweightError(
                 f"the model's chat template failed: {error}. Try without --system, or `generate --raw`"
             ) from error
-        self._messages = [*asked, {"role": "assistant", "content": self.complete(text, add_special_tokens=False)}]
+        reply = self.complete(text, shown, add_special_tokens=False)
+        self._messages, self._images = [*asked, self._message("assistant", reply)], shown
 
-    def complete(self, text: str, add_special_tokens: bool = True) -> str:
+    def with_markers(self, text: str, images: int) -> str:
+        """The images come first, unless the text says where they go."""
+        tower = tower_of_type(self._continuation.model.config.model_type)
+        token = str(getattr(self._processor, "image_token", ""))
+        return text if token in text else (tower.marker if tower else token) * images + text
+
+    def _message(self, role: str, text: str, images: int = 0) -> dict[str, Any]:
+        parts = [*[{"type": "image"}] * images, {"type": "text", "text": text}]
+        return {"role": role, "content": parts if self.takes_images else text}
+
+    def _encode(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> tuple[list[int], dict[str, Any]]:
+        """The tokens, and the model's further inputs."""
         # Bytes that were not valid in the terminal's encoding arrive as lone surrogates, which tokenizers refuse.
-        ids = self._tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=add_special_tokens)
+        text = text.encode(errors="replace").decode()
+        if not images:
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens), {}
+        token = getattr(self._processor, "image_token", None)
+        if isinstance(token, str) and text.count(token) != len(images):
+            raise PackweightError(
+                f"the prompt has {text.count(token)} of {token}, which stands for an image, and there are {len(images)}"
+            )
+        try:
+            options = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"}
+            inputs = dict(self._processor(images=[list(images)], text=[text], **options))
+        except Exception as error:  # each has limits of its own, such as on an image's shape
+            raise PackweightError(f"the model's processor refuses these images: {error!s:.300}") from error
+        inputs.pop("attention_mask", None)
+        return inputs.pop("input_ids")[0].tolist(), inputs
+
+    def complete(self, text: str, images: Sequence[Any] = (), add_special_tokens: bool = True) -> str:
+        ids, inputs = self._encode(text, images, add_special_tokens)
         if not ids:
             raise PackweightError("the prompt is empty; give some text to continue")
         limit = context_limit(self._continuation.model) or len(ids) + self._max_new_tokens
@@ -67,7 +111,9 @@ class Conversation:
             )
         room = min(self._max_new_tokens, limit - len(ids))
         printer = _Printer(self._tokenizer)
-        new = self._continuation.generate(torch.tensor([ids]), max_new_tokens=room, streamer=printer, **self._sampling)
+        new = self._continuation.generate(
+            torch.tensor([ids]), inputs, max_new_tokens=room, streamer=printer, **self._sampling
+        )
         report = _speeds(len(ids), self._continuation.reused, printer.times)
         if new.shape[1] == room:
             report += "; reached --max-new-tokens" if room == self._max_new_tokens else "; the context is full"

@@ -1,5 +1,6 @@
 """`packweight eval`."""
 
+import dataclasses
 import functools
 import gc
 import tempfile
@@ -39,6 +40,7 @@ def evaluate(
     tokens: Annotated[int, typer.Option(min=0, help="Score at most this many tokens (0: the whole text).")] = 4096,
     plot: Annotated[Path | None, typer.Option(help="Draw KL against size in this .svg, .png or .pdf file.")] = None,
     json: options.Json = False,
+    mmproj: options.Mmproj = None,
     device: options.Device = "cpu",
     dtype: options.Dtype = None,
     threads: options.Threads = None,
@@ -52,7 +54,7 @@ def evaluate(
         plot = user_path(plot)
         check_plot(plot, text)
     content = read_text(text)
-    loader = Loader(device=device, dtype=dtype, threads=threads, exact=exact, revision=revision)
+    loader = Loader(mmproj=mmproj, device=device, dtype=dtype, threads=threads, exact=exact, revision=revision)
     # Every name is checked before the first model spends minutes.
     sizes = {name: _sizes(loader.checkpoint(name)) for name in [*sources, *filter(None, [reference])]}
     rows: list[dict[str, Any]] = []
@@ -93,7 +95,7 @@ def _measure(
             tokenizer = loader.tokenizer(reference)
             for source in sources:
                 _check_same_tokens(loader.tokenizer(source), tokenizer, source, reference)
-            model = loader.model(reference)
+            model = dataclasses.replace(loader, mmproj=None).model(reference)
             with _naming(reference), pw.precision("exact"):
                 windows = windows_for(model, tokenizer)
                 recorded = Reference.record(model, windows, file, functools.partial(report, f"scoring {reference}"))

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from packweight.cli import options
+from packweight.cli.images import read_image
 from packweight.cli.input import piped_lines
 from packweight.cli.loading import Loader
 from packweight.cli.output import note
@@ -16,6 +17,7 @@ def generate(
     *,
     source: options.Source,
     prompt: Annotated[str, typer.Option("--prompt", "-p", help="The prompt, or - to read it from standard input.")],
+    image: options.Images = None,
     system: options.System = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     max_new_tokens: options.MaxNewTokens = 256,
@@ -26,8 +28,10 @@ def generate(
     if raw and system is not None:
         raise PackweightError("--system goes into the chat template, which --raw leaves out; drop one of them")
     prompt = "".join(piped_lines()) if prompt == "-" else prompt
+    images = [read_image(path) for path in image or ()]
     tokenizer = loader.tokenizer(source)
-    if not raw and not tokenizer.chat_template:
+    processor = loader.processor(source, tokenizer) if images else None
+    if not raw and not (processor or tokenizer).chat_template:
         if system is not None:
             raise PackweightError(f"{source} has no chat template to hold a system prompt; drop --system")
         note("The model has no chat template, so it continues the prompt as it is.")
@@ -35,8 +39,8 @@ def generate(
     from packweight.cli.conversation import Conversation
 
     with loader.running():
-        conversation = Conversation(loader, source, tokenizer, sampling, max_new_tokens, system)
+        conversation = Conversation(loader, source, tokenizer, sampling, max_new_tokens, system, processor)
         if raw:
-            conversation.complete(prompt)
+            conversation.complete(conversation.with_markers(prompt, len(images)), images)
         else:
-            conversation.answer(prompt)
+            conversation.answer(prompt, images)

@@ -14,8 +14,10 @@ import typer
 import packweight as pw
 from packweight.checkpoints.adapter import locate_adapter
 from packweight.checkpoints.base import Checkpoint
+from packweight.checkpoints.mmproj import locate_mmproj
 from packweight.checkpoints.source import locate, open_checkpoint
 from packweight.cli import options
+from packweight.cli.output import note
 from packweight.errors import PackweightError
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ class Loader:
     format: _Format = None
     bits: options.Bits = None
     adapter: options.Adapter = None
+    mmproj: options.Mmproj = None
     device: options.Device = "cpu"
     dtype: options.Dtype = None
     threads: options.Threads = None
@@ -53,6 +56,7 @@ class Loader:
     revision: options.Revision = None
     seconds: float = field(default=0.0, init=False)  # that the last model took to load, imports and download aside
     _paths: dict[str, Path] = field(default_factory=dict, init=False)
+    _towers: dict[str, Path | None] = field(default_factory=dict, init=False)
     _adapter_tokenizer: Any = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -79,11 +83,27 @@ class Loader:
             self._adapter_tokenizer = adapter_tokenizer(self._adapter_file, lambda: pw.load_tokenizer(path))
         return pw.load_tokenizer(path) if self._adapter_tokenizer is None else self._adapter_tokenizer
 
+    @_without_collections()
+    def processor(self, source: str, tokenizer: Any) -> Any:
+        """From here on the source's model is loaded with its vision tower."""
+        tower = self._tower(source, self.mmproj or True)
+        from packweight.models.vision.processor import read_processor
+
+        return read_processor(self._locate(source), tower, tokenizer)
+
+    def _tower(self, source: str, mmproj: str | bool | None) -> Path | None:
+        if mmproj and source not in self._towers:
+            path = self._locate(source)
+            self._towers[source] = found = locate_mmproj(source, path, mmproj, **options.hub_options(self.revision))
+            if mmproj is True and found not in (None, path):
+                note(f"using the vision tower in {found}")
+        return self._towers.get(source)
+
     def checkpoint(self, source: str) -> Checkpoint:
         return open_checkpoint(self._locate(source))
 
     def model(self, source: str) -> "PreTrainedModel":
-        path, adapter = self._locate(source), self._adapter_file
+        path, adapter, tower = self._locate(source), self._adapter_file, self._tower(source, self.mmproj)
         with _without_collections():
             import transformers.modeling_utils
 
@@ -94,7 +114,9 @@ class Loader:
         device = find_device(self.device)
         dtype = resolve_dtype(self.dtype, device)
         start = time.perf_counter()
-        model = pw.from_pretrained(path, dtype, device, format=self.format, bits=self.bits, adapter=adapter)
+        model = pw.from_pretrained(
+            path, dtype, device, format=self.format, bits=self.bits, adapter=adapter, mmproj=tower
+        )
         if model.config.is_encoder_decoder or not model.can_generate():
             raise PackweightError(f"{source} is a {type(model).__name__}; this command needs a causal language model")
         if self._adapter_tokenizer is not None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -14,6 +15,10 @@ MAX_THREADS = 1024
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP, show_default=False)]
 Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a Hub repository.")]
 Adapter = Annotated[str | None, typer.Option("--adapter", help="A LoRA: a peft folder, a GGUF file or a Hub id.")]
+Mmproj = Annotated[
+    str | None, typer.Option("--mmproj", help="A GGUF model's vision tower. With --image, it is looked for by default.")
+]
+Images = Annotated[list[Path] | None, typer.Option("--image", help="A picture to ask about. May be repeated.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Threads = Annotated[int | None, typer.Option(min=1, max=MAX_THREADS, help="CPU threads. By default, torch's choice.")]
 Device = Annotated[str, typer.Option(help="A torch device: cpu, cuda, cuda:1, mps.")]

@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 
 from packweight.checkpoints.adapter import LORA_TYPES, is_adapter
+from packweight.checkpoints.mmproj import mmproj_beside
+from packweight.checkpoints.paths import user_path
+from packweight.checkpoints.publishing import identity_of
 from packweight.checkpoints.source import locate, open_checkpoint
 from packweight.cli import options
 from packweight.cli.inspect import print_formats
@@ -35,7 +38,7 @@ def quantize(
     statistics: Annotated[Path | None, typer.Option(help=_STATISTICS_HELP)] = None,
     save_imatrix: Annotated[Path | None, typer.Option(help="Also write the calibration's importance matrix.")] = None,
     imatrix: Annotated[Path | None, typer.Option(help="An importance matrix from llama-imatrix.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace OUTPUT if it exists.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace OUTPUT and its mmproj file.")] = False,
     threads: options.Threads = None,
     revision: options.Revision = None,
 ) -> None:
@@ -61,6 +64,8 @@ def quantize(
     if converts_adapter:
         _describe(convert_adapter(source, output, format or LORA_TYPES[0], base=base, force=force, **hub))
         return
+    tower = mmproj_beside(user_path(output).absolute())
+    before = identity_of([tower])
     with ranks.together():
         with progress() as report:
             written = quantize_checkpoint(
@@ -80,6 +85,8 @@ def quantize(
                 **hub,
             )
         _describe(written)
+        if identity_of([tower]) != before:
+            note(f"wrote {mmproj_beside(written)}, with the vision tower")
 
 
 def _describe(written: Path) -> None:

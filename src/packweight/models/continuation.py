@@ -1,6 +1,7 @@
 """Calls of `generate` that take up where the last one stopped."""
 
 import inspect
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,22 +29,42 @@ class Continuation:
         self._cache: Any = None
         self._cache_name = cache_name(model)
         self._ids = torch.empty(0, 0)
+        self._images: dict[str, Any] = {}
 
-    def generate(self, ids: Tensor, **options: Any) -> Tensor:
-        """The new tokens that follow the unpadded sequences `ids`."""
+    def generate(self, ids: Tensor, inputs: Mapping[str, Any] | None = None, **options: Any) -> Tensor:
+        """The new tokens that follow the unpadded sequences `ids`. `inputs` are a processor's for images in them."""
         ids = ids.to(self.model.device)
         # An interrupted call leaves the cache half written, so it is ours again only when the call returns.
         cache, self._cache = self._cache, None
-        self.reused = self._rewind(cache, ids)
+        inputs = {name: self._placed(value) for name, value in (inputs or {}).items()}
+        self.reused = self._rewind(cache, ids) if self._has_same_images(inputs) else 0
+        if inputs and self.reused <= self._last_image_token(ids):  # a model takes all of its images at once
+            self.reused = 0
         output = self.model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
             return_dict_in_generate=True,
-            **({self._cache_name: cache} if self.reused else {}),
+            **({self._cache_name: cache} if self.reused else inputs),
             **options,
         )
         self._cache, self._ids = output.get(self._cache_name), output.sequences
         return output.sequences[:, ids.shape[1] :]
+
+    def _placed(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(self.model.device, self.model.dtype if value.is_floating_point() else None)
+
+    def _has_same_images(self, inputs: dict[str, Any]) -> bool:
+        """As the last call. Equal tokens may stand for other images."""
+        before, self._images = self._images, {name: v for name, v in inputs.items() if "token_type" not in name}
+        return before.keys() == self._images.keys() and all(
+            isinstance(value, Tensor) and torch.equal(value, before[name]) for name, value in self._images.items()
+        )
+
+    def _last_image_token(self, ids: Tensor) -> int:
+        places = (ids == getattr(self.model.config, "image_token_id", -1)).nonzero()[:, 1]
+        return int(places.max()) if len(places) else ids.shape[1]
 
     def _rewind(self, cache: Any, ids: Tensor) -> int:
         """Cuts the cache back to the tokens that `ids` start with, and returns their number."""

@@ -26,6 +26,7 @@ class Origin:
     path: Path | None = None
     files: dict[str, bytes] = field(default_factory=dict, repr=False)  # config.json and the companion files
     gguf_keys: dict[str, Any] = field(default_factory=dict, repr=False)
+    mmproj: Path | None = None  # the file that gave a GGUF model its vision tower
     # The model's settings when it was loaded, by which saving tells what has changed.
     vocabulary_size: int | None = None
     generation: dict[str, Any] | None = field(default=None, repr=False)

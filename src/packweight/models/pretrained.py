@@ -5,12 +5,15 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 import transformers
 from torch import Tensor
 
+from packweight.architectures.matrices import EMBEDDING
+from packweight.architectures.records.qwen_vl import ALONE
 from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.folder import FolderCheckpoint
 from packweight.checkpoints.gguf import GGUFCheckpoint
@@ -23,10 +26,12 @@ from packweight.models.folder.config import read_generation_config
 from packweight.models.folder.reading import read_model
 from packweight.models.gguf.config import read_config
 from packweight.models.gguf.generation import read_generation_config as read_gguf_generation
+from packweight.models.gguf.language_config import alone
 from packweight.models.gguf.weights import read_weights
 from packweight.models.heads import with_new_head
 from packweight.models.origin import Origin, read_origin, vocabulary_size
 from packweight.models.placement import Device
+from packweight.models.vision.reading import StoredTower
 
 _MODEL_OPTIONS = ("attn_implementation", "experts_implementation")
 
@@ -39,6 +44,7 @@ class StoredModel:
     config: Any
     # Gives (the model's name, untiled tensor). Asking for the next releases the file's pages behind the last.
     tensors: Callable[[], Iterator[tuple[str, Tensor]]]
+    tower: StoredTower | None = None  # if `checkpoint` gives only the language model
 
     def skeleton(self) -> Any:
         """The model on the meta device, with all that a loaded one knows of its source."""
@@ -76,8 +82,11 @@ class StoredModel:
         else:
             model.gguf_keys = cast(GGUFCheckpoint, checkpoint).keys_to_save()
             # Saving tells by this what has changed since, even if the file is gone by then.
-            model._packweight_gguf_origin = checkpoint.metadata.get("general.architecture"), stored_config
+            stated = self.tower.text_config if self.tower else stored_config
+            model._packweight_gguf_origin = checkpoint.metadata.get("general.architecture"), stated
             origin = Origin(checkpoint.path.absolute(), gguf_keys=model.gguf_keys)
+            if self.tower:
+                origin.mmproj, origin.files = self.tower.checkpoint.path.absolute(), dict(self.tower.files)
             generation = read_gguf_generation(checkpoint, model.config) if model.can_generate() else None
         if generation is not None:
             model.generation_config, origin.generation = generation, generation.to_dict()
@@ -89,8 +98,9 @@ class StoredModel:
 def _set_option(config: Any, name: str, value: Any) -> None:
     if not hasattr(config, name):
         raise PackweightError(
-            f"unknown option {name!r}; the options are format, bits, adapter, config, device_map, max_memory, tp_plan, "
-            f"device_mesh, {', '.join(HUB_OPTIONS + _MODEL_OPTIONS)} and the attributes of {type(config).__name__}"
+            f"unknown option {name!r}; the options are format, bits, adapter, mmproj, config, device_map, max_memory, "
+            f"tp_plan, device_mesh, {', '.join(HUB_OPTIONS + _MODEL_OPTIONS)} and the attributes of "
+            f"{type(config).__name__}"
         )
     try:
         setattr(config, name, value)
@@ -98,15 +108,28 @@ def _set_option(config: Any, name: str, value: Any) -> None:
         raise PackweightError(f"a {type(config).__name__} cannot have {name}={value!r:.80}: {error!s:.300}") from error
 
 
-def open_model(source: Source | Checkpoint, config: Any = None, **hub: Any) -> StoredModel:
+def open_model(source: Source | Checkpoint, config: Any = None, mmproj: Path | None = None, **hub: Any) -> StoredModel:
+    """`mmproj` is the file with the vision tower of a language model in llama.cpp's form."""
     given = None if config is None else _as_config(config, hub)
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, **hub)
     if not isinstance(checkpoint, FolderCheckpoint):
-        config, entry = read_config(checkpoint, given)
-        return StoredModel(checkpoint, config, functools.partial(read_weights, checkpoint, entry, config))
+        return _open_gguf(checkpoint, given, mmproj)
     config, tensors = read_model(checkpoint, given)
     unread = [tensors]
     return StoredModel(checkpoint, config, lambda: unread.pop() if unread else read_model(checkpoint, given)[1])
+
+
+def _open_gguf(checkpoint: Checkpoint, given: Any, mmproj: Path | None) -> StoredModel:
+    if checkpoint.metadata.get("general.architecture") == "clip" and given is None:
+        raise PackweightError(f"{checkpoint.path} is a vision tower; load its language model, and give this as mmproj=")
+    if given is not None and given.get_text_config().model_type in ALONE and EMBEDDING in checkpoint.tensors:
+        given = alone(given)
+    config, entry = read_config(checkpoint, given)
+    text = functools.partial(read_weights, checkpoint, entry, config)
+    if mmproj is None or entry is None:
+        return StoredModel(checkpoint, config, text)
+    tower = StoredTower(checkpoint if mmproj == checkpoint.path else GGUFCheckpoint(mmproj), checkpoint, entry, config)
+    return StoredModel(checkpoint, tower.config, lambda: tower.with_text(text()), tower)
 
 
 def _as_config(config: Any, hub: dict[str, Any]) -> Any:

@@ -4,8 +4,8 @@ import copy
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,8 @@ def save(
 ) -> None:
     """Writes a `.gguf` file, or a folder in the layout of the weights' own ecosystem. A failure changes nothing.
 
+    A vision tower that llama.cpp knows goes beside the file, into `mmproj-NAME.gguf`.
+
     Args:
         model_or_state: A module, or a dict of tensors.
         path: A name that ends in `.gguf`, or a folder.
@@ -61,10 +63,11 @@ def save(
     source: Any = upstream.uncompiled(model_or_state)
     state, to_gguf = saved_state(source), Path(path).suffix.lower() == ".gguf"
     output = Output(path) if to_gguf else FolderOutput(path, overwrite=overwrite)
+    if not isinstance(output, FolderOutput):
+        with _guarded_outputs(source, overwrite) as claim:
+            _write_gguf(claim(output), source, state, tokenizer, claim)
+        return
     with guarding_source(output, source, overwrite) as is_own:
-        if not isinstance(output, FolderOutput):
-            _write_gguf(output, source, state, tokenizer, is_transformers_model(source))
-            return
         storage = Storage(_needs_extension(output, state, extended))
         if is_transformers_model(source):
             write_companions(output, source, tokenizer, keep_present=is_own or not output.weights())
@@ -89,14 +92,31 @@ def saved_state(source: Any, given: Mapping[str, Tensor] | None = None) -> dict[
 @contextmanager
 def guarding_source(output: Output, source: Any, overwrite: bool) -> Iterator[bool]:
     """Publishes the output, unless that loses the source. Yields whether it holds this very model now."""
-    origin = origin_of(source) if isinstance(source, nn.Module) else Origin()
-    with output:
-        place, found = str(output.target), output.identity()
-        is_earlier_output = found == origin.outputs.get(place)
-        yield is_earlier_output or found == origin.sources.get(place)
-        if not overwrite and not is_earlier_output:
-            refuse_loss_of_source(output, origin, source)
-    (origin.sources if is_source(output, origin) else origin.outputs)[place] = output.identity()
+    with _guarded_outputs(source, overwrite) as claim:
+        origin, place, found = _origin(source), str(output.target), claim(output).identity()
+        yield found in (origin.outputs.get(place), origin.sources.get(place))
+
+
+@contextmanager
+def _guarded_outputs(source: Any, overwrite: bool) -> Iterator[Callable[[Output], Output]]:
+    """Yields what claims an output. All are published at the end, unless one of them would lose the source."""
+    origin, outputs = _origin(source), []
+    with ExitStack() as stack:
+
+        def claim(output: Output) -> Output:
+            outputs.append(stack.enter_context(output))
+            return output
+
+        yield claim
+        for output in outputs:
+            if not overwrite and output.identity() != origin.outputs.get(str(output.target)):
+                refuse_loss_of_source(output, origin, source)
+    for output in outputs:
+        (origin.sources if is_source(output, origin) else origin.outputs)[str(output.target)] = output.identity()
+
+
+def _origin(source: Any) -> Origin:
+    return origin_of(source) if isinstance(source, nn.Module) else Origin()
 
 
 def _refuse_unsaveable(source: Any, state: Mapping[str, Tensor]) -> None:
@@ -112,12 +132,14 @@ def _refuse_unsaveable(source: Any, state: Mapping[str, Tensor]) -> None:
             )
 
 
-def _write_gguf(output: Output, source: Any, state: dict[str, Tensor], tokenizer: Any, is_model: bool) -> None:
+def _write_gguf(
+    output: Output, source: Any, state: dict[str, Tensor], tokenizer: Any, claim: Callable[[Output], Output]
+) -> None:
     """A transformers model gets llama.cpp's names and keys. Anything else keeps its own names, as ComfyUI expects."""
-    if is_model:
+    if is_transformers_model(source):
         from packweight.models.gguf.export_model import ModelGGUFWriter
 
-        ModelGGUFWriter(output, source, state, tokenizer).write(state.items())
+        ModelGGUFWriter(output, source, state, tokenizer, claim).write(state.items())
         return
     if tokenizer is not None:
         raise PackweightError(

@@ -26,6 +26,7 @@ def is_source(output: Output, origin: Origin) -> bool:
     if not (path := origin.path):
         return False
     weights: list[Path] = [*path.glob("*.safetensors"), *path.glob("*.bin")]  # which may be links
+    weights += [origin.mmproj] if origin.mmproj else []
     return same_file(path, output.target) or bool(output.replaced_inputs([path, *weights]))
 
 

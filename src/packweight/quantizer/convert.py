@@ -80,7 +80,8 @@ def quantize_checkpoint(
             raise _no_model(name)
         adapter_file = None if adapter is None else locate_adapter(adapter, **_access(hub))
         given += adapter_files(adapter_file) if adapter_file else []
-        _refuse_inputs(outputs, [checkpoint.path, *source_files(checkpoint), *given])
+        given += [checkpoint.path, *source_files(checkpoint)]
+        _refuse_inputs(outputs, given)
         source = open_source(checkpoint, to_gguf, wants_text(recipe, bool(imatrix), calibration), adapter_file)
         request = choose_request(
             getattr(source, "model", None), recipe, bool(imatrix), calibration, calibration_tokens, seed
@@ -93,7 +94,17 @@ def quantize_checkpoint(
         plan = make_plan(inventory, recipe, {"importance": importance})
         _check_plan(source, plan)
         _warn_of_losses(checkpoint, recipe, bool(imatrix or request))
-        sink = open_sink(output, source, plan, keys) if ranks.is_first() else ranks.help_first
+
+        def claim(further: Output) -> Output:
+            if any(same_file(each.path, further.path) for each in outputs):
+                raise PackweightError(
+                    f"{further.path} is where the vision tower goes; give the other file another name"
+                )
+            _claim(stack, [further], work, force)
+            _refuse_inputs([further], given)
+            return further
+
+        sink = open_sink(output, source, plan, keys, claim) if ranks.is_first() else ranks.help_first
 
         calibrator = None
         if request and isinstance(source, ModelSource):
@@ -190,7 +201,7 @@ def _refuse_inputs(outputs: Sequence[Output], inputs: list[Path]) -> None:
 
 
 def _stored_part(source: Source, recipe: Recipe, to_gguf: bool) -> Inventory:
-    """A folder of floats packs nothing, and a GGUF file of a listed family leaves a vision tower out."""
+    """A folder of floats packs nothing, and the vision tower of a listed family is no part of its GGUF file."""
     inventory = source.inventory(recipe.format)
     if recipe.format.lossless and not to_gguf:
         return Inventory({})

@@ -27,6 +27,7 @@ from packweight.quantizer.sources import ModelSource, Source, TensorSource
 from packweight.tensor import PackedTensor
 
 Sink = Callable[[Tensors], None]
+Claim = Callable[[Output], Output]
 
 
 def prepared(source: Source, tensors: Tensors, plan: Plan, to_gguf: bool) -> Iterator[tuple[str, Tensor]]:
@@ -39,6 +40,8 @@ def prepared(source: Source, tensors: Tensors, plan: Plan, to_gguf: bool) -> Ite
                 tensor = tensor.to(_stated_dtype(source)) if is_packed and not to_gguf else tensor
             elif not tensor.is_floating_point():
                 tensor = tensor.long() if to_gguf and tensor.dtype not in PLAIN_TYPES else tensor
+            elif not tensor.dim() and tensor.isinf():  # a limit that does not apply, as Gemma 4's towers have
+                tensor = tensor.float()
             elif not to_gguf:
                 is_widened = is_packed or name in source.merged
                 tensor = dense(tensor, target or (_stated_dtype(source) if is_widened else None))
@@ -49,21 +52,21 @@ def prepared(source: Source, tensors: Tensors, plan: Plan, to_gguf: bool) -> Ite
         yield name, tensor
 
 
-def open_sink(output: Output, source: Source, plan: Plan, keys: dict[str, Any]) -> Sink:
-    """`keys` go into a GGUF file besides."""
+def open_sink(output: Output, source: Source, plan: Plan, keys: dict[str, Any], claim: Claim) -> Sink:
+    """`keys` go into a GGUF file besides. `claim` makes a further file one of the run's outputs."""
     output.check_room(0 if plan.recipe.bits else plan.nbytes)
     if isinstance(output, FolderOutput):
         return _folder_sink(output, source, plan)
-    return _gguf_sink(output, source, plan, keys)
+    return _gguf_sink(output, source, plan, keys, claim)
 
 
-def _gguf_sink(output: Output, source: Source, plan: Plan, keys: dict[str, Any]) -> Sink:
+def _gguf_sink(output: Output, source: Source, plan: Plan, keys: dict[str, Any], claim: Claim) -> Sink:
     keys = file_type_keys(plan.recipe.fixed) | keys
     if isinstance(source, ModelSource):
         from packweight.models.gguf.export_model import ModelGGUFWriter
 
         planned = {name: _stand_in(name, tensor, plan) for name, tensor in source.state.items()}
-        return ModelGGUFWriter(output, source.model, planned, source.tokenizer, keys).write
+        return ModelGGUFWriter(output, source.model, planned, source.tokenizer, claim, keys).write
     assert isinstance(source, TensorSource)
     checkpoint, planned = source.checkpoint, {}
     for stored, name in source.names.items():

@@ -4,7 +4,7 @@ import copy
 import json
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from packweight.architectures.ollama import is_of_another_model
 from packweight.architectures.record import Values, layer_number
 from packweight.checkpoints.gguf.file_types import commonest_type, file_type_keys
 from packweight.checkpoints.gguf.writing import PLAIN_TYPES, GGUFWriter, Tensors
-from packweight.checkpoints.publishing import Output
+from packweight.checkpoints.mmproj import mmproj_beside
+from packweight.checkpoints.publishing import Output, finish_file
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS
 from packweight.models.gguf.config import export_metadata
@@ -26,6 +27,7 @@ from packweight.models.gguf.generation import with_generation_config
 from packweight.models.gguf.weights import export_tensors
 from packweight.models.origin import check_vocabulary, origin_of
 from packweight.models.pretrained import StoredModel, open_model
+from packweight.models.vision.export import TowerWriter, UnstatedTowerError
 from packweight.tensor import PackedTensor
 
 _TOKENIZER_KEYS = ("tokenizer.", "packweight.tokenizer")
@@ -35,30 +37,54 @@ class ModelGGUFWriter:
     """Makes and checks the header at once, from `model` and the tensors in `planned`, all of which may lack values.
 
     Tensors go by the model's names, without tied copies. `keys` are stated besides, in place of those about types.
+    `claim` makes the vision tower's file one of the caller's outputs.
     """
 
     def __init__(
-        self, output: Output, model: Any, planned: Mapping[str, Tensor], tokenizer: Any, keys: Values | None = None
+        self,
+        output: Output,
+        model: Any,
+        planned: Mapping[str, Tensor],
+        tokenizer: Any,
+        claim: Callable[[Output], Output],
+        keys: Values | None = None,
     ) -> None:
         self._model, self._form = model, llama_form(model)
         self._config = self._form.config if self._form else _own_config(model, planned)
-        self._source = _reopen(model)
+        self._source = None if _had_tower_inside(model) else _reopen(model)
         try:
             settings, self._derived = self._settings(self._config)
+            self._tower, cause = self._plan_tower(planned, settings, tokenizer)
             stated = self._with_text_keys(self._over_loaded(settings), tokenizer)
             self._untouched, self._carried = self._compare_with_source(planned)
             stand_ins = [(name, _stand_in(tensor)) for name, tensor in self._exported(planned.items())]
         except PackweightError as error:
             raise PackweightError(f"cannot write {output.path}: {error}") from error
-        self._warn(planned)
+        if self._tower:
+            self._tower.open(claim(output.sibling(mmproj_beside(output.path))))
+        self._warn(planned, cause)
         if keys is None:
             keys = self._type_keys(stand_ins)
         else:
             stated = {key: value for key, value in stated.items() if not key.startswith("quantize.")}
-        self._writer = GGUFWriter(output, stated | keys, stand_ins)
+        self._output, self._writer = output, GGUFWriter(output, stated | keys, stand_ins)
 
     def write(self, tensors: Tensors) -> None:
-        self._writer.write(self._exported(tensors))
+        self._writer.write(self._exported(self._tower.setting_aside(tensors) if self._tower else tensors))
+        if self._tower:
+            self._tower.write()
+            finish_file(self._output.draft, like=None)  # so that the two take their places at nearly the same time
+
+    def _plan_tower(
+        self, planned: Mapping[str, Tensor], keys: Values, tokenizer: Any
+    ) -> tuple[TowerWriter | None, str]:
+        """Or else why there is none."""
+        if not self._form or self._form.prefixes is None:
+            return None, ""
+        try:
+            return TowerWriter(self._model, planned, self._config, keys, tokenizer), ""
+        except UnstatedTowerError as error:
+            return None, str(error)
 
     def _settings(self, config: Any) -> tuple[Values, Values]:
         if not self._form:
@@ -72,6 +98,8 @@ class ModelGGUFWriter:
         if not loaded:
             return settings | ({"general.name": _model_name(path)} if path else {})
         architecture, original = getattr(self._model, "_packweight_gguf_origin", (None, self._config))
+        if _had_tower_inside(self._model):
+            return {key: value for key, value in loaded.items() if not key.startswith(f"{architecture}.")} | settings
         if self._source:  # its config also shows what `config=` changed
             architecture, original = self._source.checkpoint.metadata.get("general.architecture"), self._source.config
         is_same = _comparable(original) == _comparable(self._config)
@@ -123,8 +151,11 @@ class ModelGGUFWriter:
             return set(), []
         checkpoint, config = self._source.checkpoint, self._source.config
         untouched, unused = set(), set()
+        if self._form:  # the source is opened as the language model alone
+            planned = {str(self._form.text_name(name)): tensor for name, tensor in planned.items()}
         for name, stored in self._source.tensors():
-            names, current = self._form.file_names(name) if self._form else (name,), planned.get(name)
+            names = (self._form.architecture.file_names(name) or ()) if self._form else (name,)
+            current = planned.get(name)
             if current is None:
                 unused |= set(names)
             elif isinstance(current, PackedTensor) and names and names[0].endswith(LATENT_KEYS):
@@ -178,7 +209,7 @@ class ModelGGUFWriter:
         is_new = self._source and written not in {info.format for info in self._source.checkpoint.tensors.values()}
         return file_type_keys(written) if is_new or origin_of(self._model).quantized else {}
 
-    def _warn(self, planned: Mapping[str, Tensor]) -> None:
+    def _warn(self, planned: Mapping[str, Tensor], cause: str) -> None:
         name = type(self._model).__name__
         if not self._form:
             warnings.warn(
@@ -186,10 +217,13 @@ class ModelGGUFWriter:
                 "and only packweight reads it",
                 stacklevel=2,
             )
+        elif self._tower:
+            if any("audio" in key for key in planned):
+                warnings.warn(f"the audio tower of this {name} is left out. A folder format keeps it", stacklevel=2)
         elif left_out := [math.prod(each.shape) for key, each in planned.items() if not self._form.text_name(key)]:
             warnings.warn(
                 f"the file holds the language model of this {name}, and takes only text: {sum(left_out):,} values for "
-                "images or sound are left out. A folder format such as nf4 keeps them",
+                f"images or sound are left out, as {cause}. A folder format such as nf4 keeps them",
                 stacklevel=2,
             )
 
@@ -205,6 +239,11 @@ def _own_config(model: Any, state: Mapping[str, Tensor]) -> Any:
 def _stand_in(tensor: Tensor) -> Tensor:
     """Exporting makes copies, which should not pile up."""
     return tensor.detach().to("meta")
+
+
+def _had_tower_inside(model: Any) -> bool:
+    """Such a file is Ollama's. Without its tower it would be taken for llama.cpp's, so it gets llama.cpp's keys."""
+    return bool(origin_of(model).mmproj) and any(".vision." in key for key in getattr(model, "gguf_keys", ()))
 
 
 def _reopen(model: Any) -> StoredModel | None:

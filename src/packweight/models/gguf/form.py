@@ -7,6 +7,8 @@ from typing import Any
 from packweight.architectures.families import MULTIMODAL
 from packweight.architectures.record import Architecture
 from packweight.architectures.table import ARCHITECTURES
+from packweight.models.gguf.language_config import alone
+from packweight.models.origin import origin_of
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,11 @@ class LlamaForm:
 def llama_form(model: Any) -> LlamaForm | None:
     """Of a transformers model, which may be on the meta device. None if a file would keep its own names."""
     config, head = model.config, model.get_output_embeddings()
-    # A file that has the tower keeps it.
-    has_tower = getattr(config, "vision_config", None) is not None and not hasattr(model, "gguf_keys")
-    text = config.get_text_config() if has_tower and not config.is_encoder_decoder else config
+    # A file that has the tower under the model's own names keeps it.
+    has_own_names = hasattr(model, "gguf_keys") and origin_of(model).mmproj is None
+    has_tower = getattr(config, "vision_config", None) is not None and not has_own_names
+    inner = config.get_text_config() if has_tower and not config.is_encoder_decoder else config
+    text = copy.deepcopy(config) if inner is config else alone(config)
     for architecture in ARCHITECTURES:
         wanted = architecture.model_class
         is_of_type = architecture.model_type == text.model_type and architecture.writes(text)
@@ -41,13 +45,12 @@ def llama_form(model: Any) -> LlamaForm | None:
     else:
         return None
     prefixes = None
-    if text is not config:
+    if inner is not config:
         names = {module: f"{name}." for name, module in model.named_modules()}
-        decoders = [each for each in names if getattr(each, "config", None) is text and hasattr(each, "embed_tokens")]
+        decoders = [each for each in names if getattr(each, "config", None) is inner and hasattr(each, "embed_tokens")]
         if len(decoders) != 1:
             return None
         prefixes = {names[decoders[0]]: "model.", names[head]: "lm_head."}
-    text = copy.deepcopy(text)
     if prefixes and not _follow_head(config.model_type, text):
         return None
     text.architectures = [type(model).__name__] if prefixes is None else None

@@ -100,7 +100,8 @@ def _check_keys(checkpoint: GGUFCheckpoint, form: LlamaForm, alpha: Any) -> None
     # Several of llama.cpp's architectures are read as one model type.
     names = [entry.name for entry in ARCHITECTURES if entry.model_type == form.config.model_type]
     if (name := keys.get("general.architecture")) not in names:
-        raise PackweightError(f"the adapter {path} is for another model: a {name!r:.80} one, not {names[0]!r}")
+        ours = form.architecture.name
+        raise PackweightError(f"the adapter {path} is for another model: a {name!r:.80} one, not {ours!r}")
 
 
 def _read_pairs(checkpoint: GGUFCheckpoint, alpha: float) -> dict[str, LowRankUpdate]:
