@@ -19,7 +19,9 @@ namespace {
 template <class D>
 constexpr Decoder decoder(const char* name) {
   constexpr CodeShape shape = D::kShape;
-  if constexpr (shape.group == 0) {
+  if constexpr (requires(Block block) { D::unscaled(block, 0); }) {
+    return {name, D::kValues, D::kBytes, shape, unscaled_gemv<D>, nullptr, nullptr};
+  } else if constexpr (shape.group == 0) {
     return {name, D::kValues, D::kBytes, shape, float_gemv<D>, unpack_floats<D>, nullptr};
   } else {
     constexpr auto gemm = integer_gemm<shape.group, fills_bytes(shape), shape.zero != 0, shape.offset>;
@@ -51,9 +53,12 @@ constexpr Decoder kDecoders[] = {
     decoder<TQ2_0>("tq2_0"),
     decoder<MXFP4>("mxfp4"),
     decoder<NVFP4>("nvfp4"),
+    decoder<DividedNVFP4>("nvfp4 divided"),
     decoder<Q1_0>("q1_0"),
     decoder<Q2_0>("q2_0"),
     decoder<Float8>("f8_e4m3"),
+    decoder<TinyFloat8>("f8_e4m3 tiny"),
+    decoder<RoundedFloat8>("f8_e4m3 rounded"),
     decoder<Float16>("f16"),
     decoder<BFloat16>("bf16"),
     decoder<Float32>("f32"),
@@ -70,6 +75,18 @@ constexpr Decoder kDecoders[] = {
     decoder<Uint<5, 16>>("uint5/16"),
     decoder<Uint<6, 16>>("uint6/16"),
     decoder<Uint<8, 16>>("uint8/16"),
+    decoder<ZeroPointUint<2, 32>>("uint2 with zero points"),
+    decoder<ZeroPointUint<3, 32>>("uint3 with zero points"),
+    decoder<ZeroPointUint<4, 32>>("uint4 with zero points"),
+    decoder<ZeroPointUint<5, 32>>("uint5 with zero points"),
+    decoder<ZeroPointUint<6, 32>>("uint6 with zero points"),
+    decoder<ZeroPointUint<8, 32>>("uint8 with zero points"),
+    decoder<ZeroPointUint<2, 16>>("uint2/16 with zero points"),
+    decoder<ZeroPointUint<3, 16>>("uint3/16 with zero points"),
+    decoder<ZeroPointUint<4, 16>>("uint4/16 with zero points"),
+    decoder<ZeroPointUint<5, 16>>("uint5/16 with zero points"),
+    decoder<ZeroPointUint<6, 16>>("uint6/16 with zero points"),
+    decoder<ZeroPointUint<8, 16>>("uint8/16 with zero points"),
     decoder<Table<2>>("table2"),
     decoder<Table<3>>("table3"),
     decoder<Table<4>>("table4"),
@@ -96,6 +113,7 @@ extern constinit const Kernels PW_ISA{
     .rotate = rotate,
     .round_activations = round_activations,
     .header_scales = header_scales,
+    .header_zeros = header_zeros,
     .expand = expand,
     .float_gemm = float_gemm,
     .transposed = kTransposed,

@@ -15,6 +15,7 @@ struct Span {
   const uint8_t* blocks;
   int64_t column, columns;
   const float* scales;  // [step][16] from the header, starting at first_step
+  const float* zeros;   // the same for zero points, which are negated
   int scale_shift, first_step;
   const uint8_t* table;  // the matrix's table as byte codes, or its type's grid
 };
@@ -70,7 +71,7 @@ struct Decoder {
 };
 
 // What a code stands for when it is expanded to floats.
-enum class Lookup { none, single, pair };
+enum class Lookup { none, single, pair, less_zero_point };
 
 // Rows of floats that are rounded or worked on in place may be read, up to a multiple of this, past their end.
 constexpr int64_t kRowSlack = 512;
@@ -104,6 +105,7 @@ struct Kernels {
   void (*round_activations)(const float* values, int64_t count, CodeShape shape, uint8_t* result);
   void (*header_scales)(const Matrix& matrix, Scales kind, const uint8_t* header, int64_t first, int64_t last,
                         float* result);
+  void (*header_zeros)(const Layout& layout, const uint8_t* header, int64_t first, int64_t last, float* result);
   // An unpacked panel of `codes` codes to [column][16] floats, exactly as the format defines them.
   void (*expand)(const void* panel, int64_t codes, CodeShape shape, Lookup lookup, const float* table, const Span& span,
                  Float rounding, float* result);

@@ -16,8 +16,8 @@ struct Refusal : std::runtime_error {
 };
 
 enum class Float { f32, f16, bf16 };
-// The last two are quicker ways to decode the two before, which the fast mode takes.
-enum class Scales { none, f32, f16, bf16, nested, squared, nested_usual, squared_unrounded };
+// The last three are quicker ways to decode the three before, which the fast mode takes.
+enum class Scales { none, f32, f16, bf16, nested, squared, divisor, nested_usual, squared_unrounded, reciprocal };
 
 constexpr int64_t size_of(Float type) { return type == Float::f32 ? 4 : 2; }
 constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
@@ -30,6 +30,7 @@ struct Layout {
   Scales scales;
   int scale_shift, nested_shift;  // column >> shift numbers a column's scale, or its nested factor
   int64_t factor_count;
+  int64_t zero_points;  // the word of the header where they start, or -1
   Float rounding;
   int rotation;
   bool tiled;

@@ -14,7 +14,10 @@ Workspace& Workspace::mine() {
   return *workspace;
 }
 
-Plan::Plan(const Matrix& matrix, bool exact)
+// Fewer do not repay turning float8 weights into integers.
+constexpr int64_t kLeastRoundedFloatTokens = 8;
+
+Plan::Plan(const Matrix& matrix, bool exact, int64_t tokens)
     : isa(kernels()),
       matrix(matrix),
       layout(*matrix.layout),
@@ -28,10 +31,21 @@ Plan::Plan(const Matrix& matrix, bool exact)
     plan_mixed();
   } else if (layout.table >= 0) {
     plan_table();
+  } else if (layout.codes.starts_with("uint")) {
+    plan_uint();
+  } else if (scales_ == Scales::divisor && exact) {
+    add_run(layout.codes + " divided", layout.stored_columns);
+  } else if (layout.codes == "f8_e4m3" && !exact && tokens >= kLeastRoundedFloatTokens) {
+    add_run(layout.codes + " rounded", layout.stored_columns);
+  } else if (layout.codes == "f8_e4m3" && !exact && tokens == 1 && scales_ != Scales::none) {
+    // Without a scale most weights are subnormal, which Intel's cores multiply slowly.
+    add_run(layout.codes + " tiny", layout.stored_columns);
+    lift_ = 0x1p88f, unit_ = 0x1p32f;  // this keeps the sums normal and finite, for inputs from 2^-65 to 2^40
   } else {
     add_run(layout.codes, layout.stored_columns);
   }
   if (layout.order >= 0) check_order();
+  if (!exact && scales_ == Scales::divisor) scales_ = Scales::reciprocal;
   if (!exact && scales_ == Scales::squared) scales_ = Scales::squared_unrounded;
   if (!exact && scales_ == Scales::nested && is_usual_nested_map(matrix.floats(layout.nested_map)))
     scales_ = Scales::nested_usual;
@@ -50,6 +64,14 @@ void Plan::add_run(std::string_view name, int64_t columns) {
   }
   rounds_inputs_ &= decoder->shape.group > 0;
   if (rounds_inputs_) input_bytes_ += rounded_bytes(columns, decoder->shape.group);
+}
+
+void Plan::plan_uint() {
+  std::string name = layout.codes + (layout.scale_shift == 4 ? "/16" : "");
+  // As an offset, a zero point would be rounded along with a float32 scale.
+  if (layout.zero_points >= 0 && !rounds_inputs_) lookup_ = Lookup::less_zero_point;
+  if (layout.zero_points >= 0 && rounds_inputs_) name += " with zero points";
+  add_run(name, layout.stored_columns);
 }
 
 void Plan::plan_table() {
@@ -89,7 +111,7 @@ void Plan::check_order() const {
 bool Plan::takes_same_inputs(const Plan& other) const {
   return run_count_ == 1 && other.run_count_ == 1 && layout.order < 0 && other.layout.order < 0 &&
          layout.columns == other.layout.columns && layout.stored_columns == other.layout.stored_columns &&
-         layout.rotation == other.layout.rotation && rounds_inputs_ == other.rounds_inputs_ &&
+         layout.rotation == other.layout.rotation && rounds_inputs_ == other.rounds_inputs_ && lift_ == other.lift_ &&
          (!rounds_inputs_ || runs_[0].decoder->shape == other.runs_[0].decoder->shape);
 }
 
@@ -114,6 +136,7 @@ void Plan::prepare_input(const void* x, Float type, int64_t piece, uint8_t* resu
   }
   std::fill(values + given, values + end - first, 0.0f);
   if (layout.rotation) isa.rotate(values, end - first, layout.rotation);
+  if (const float lift = lift_; lift != 1) std::for_each(values, values + end - first, [&](float& x) { x *= lift; });
   remainders.count = 0;
   if (!rounds_inputs_) return;
   for (const Run& run : runs()) {
@@ -231,7 +254,10 @@ Span Plan::span(int64_t tile, const Run& run, int64_t column, int64_t columns, W
   const int64_t first = column >> layout.scale_shift, last = ((column + columns - 1) >> layout.scale_shift) + 1;
   float* scales = workspace.scales[stream].get<float>((last - first) * kTileRows);
   isa.header_scales(matrix, scales_, bytes, first, last, scales);
-  return {bytes + kTileRows * begin, column, columns, scales, layout.scale_shift, int(first), grid_ ? grid_ : table_};
+  float* zeros = layout.zero_points < 0 ? nullptr : workspace.zeros[stream].get<float>((last - first) * kTileRows);
+  if (zeros) isa.header_zeros(layout, bytes, first, last, zeros);
+  const uint8_t* table = grid_ ? grid_ : table_;
+  return {bytes + kTileRows * begin, column, columns, scales, zeros, layout.scale_shift, int(first), table};
 }
 
 const float* Plan::decode(const Run& run, const Span& span, Workspace& workspace) const {
@@ -242,11 +268,11 @@ const float* Plan::decode(const Run& run, const Span& span, Workspace& workspace
     Span codes = span;
     codes.columns >>= lookup_ == Lookup::pair;
     // NVFP4's row scale multiplies the decoded value. Folded into the block's scale, it would round differently.
-    const bool scale_last = layout.codes == "nvfp4" && layout.scales != Scales::none;
+    const bool scale_last = layout.codes == "nvfp4" && layout.scales == Scales::f32;
     float ones[kTileRows];
     if (scale_last) codes.scales = std::fill_n(ones, kTileRows, 1.0f) - kTileRows;
     decoder.unpack(codes, false, workspace.codes);
-    const float* table = lookup_ == Lookup::none ? nullptr : matrix.floats(layout.table);
+    const float* table = layout.table < 0 ? nullptr : matrix.floats(layout.table);
     isa.expand(workspace.codes, codes.columns, decoder.shape, lookup_, table, span, layout.rounding, workspace.floats);
     for (int64_t i = 0; scale_last && i < span.columns * kTileRows; ++i)
       workspace.floats[i] *= span.scales[i % kTileRows];

@@ -36,7 +36,7 @@ struct Remainders {
 struct Workspace {
   alignas(64) uint8_t codes[40 << 10];
   alignas(64) float floats[kFloatPanelColumns * kTileRows];
-  Scratch tiles[Streams::kMost], scales[Streams::kMost], row, other_row, sums, panels;
+  Scratch tiles[Streams::kMost], scales[Streams::kMost], zeros[Streams::kMost], row, other_row, sums, panels;
 
   static Workspace& mine();
 };
@@ -46,7 +46,7 @@ class Plan {
   // Checks the parts of the matrix that steer addresses, so that no bytes can lead a kernel out of bounds.
   // Nothing is kept between calls: FSDP2 frees and refills a weight's memory, so an address says nothing of what lies
   // there. The work is one pass over the shared words, whatever the number of rows.
-  Plan(const Matrix& matrix, bool exact);
+  Plan(const Matrix& matrix, bool exact, int64_t tokens = 1);
 
   const Kernels& isa;
   const Matrix matrix;
@@ -56,7 +56,7 @@ class Plan {
   std::span<const Run> runs() const { return {runs_, run_count_}; }
   // The size of a prepared input row.
   int64_t input_bytes() const { return input_bytes_; }
-  // What sums of rounded products are multiplied by.
+  // What the sums of products are multiplied by.
   float unit() const { return unit_; }
   bool takes_same_inputs(const Plan& other) const;
 
@@ -77,6 +77,7 @@ class Plan {
 
  private:
   void add_run(std::string_view decoder, int64_t columns);
+  void plan_uint();
   void plan_table();
   void plan_mixed();
   void check_order() const;
@@ -89,7 +90,7 @@ class Plan {
   Scales scales_;
   Lookup lookup_ = Lookup::none;
   int64_t input_bytes_ = 0, row_bytes_used_, piece_columns_;
-  float unit_ = 1;
+  float unit_ = 1, lift_ = 1;  // the inputs are multiplied by `lift_`
   const uint8_t* grid_;
   uint8_t table_[512];
 };

@@ -18,7 +18,7 @@ constexpr int64_t kTaskTokens = 256, kIntegerPanelColumns = 512, kMostTaskTiles 
 constexpr int64_t kPassValues = 4 << 20;
 
 struct Job : Product {
-  Job(const Product& product, bool exact) : Product(product), plan(product.matrix, exact) {}
+  Job(const Product& product, bool exact) : Product(product), plan(product.matrix, exact, product.tokens) {}
 
   Plan plan;
   int64_t input_offset = 0, output_offset = 0;

@@ -122,11 +122,19 @@ def damage_tensor(rng, tensor):
     dtype = rng.choice(
         [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.float, torch.bool]
     )
-    shapes = [flat, flat[:0], flat[:1].sum().to(flat.dtype), tensor[None], rows[1:], rows[..., 1:], rows[..., ::2]]
+    shapes = [
+        flat,
+        flat[:0],
+        flat[:1].reshape(() if len(flat) else 0),
+        tensor[None],
+        rows[1:],
+        rows[..., 1:],
+        rows[..., ::2],
+    ]
     others = [
         rows.transpose(0, -1),
         torch.cat([rows, rows]),
-        tensor.flip(0),
+        tensor[torch.arange(len(tensor) - 1, -1, -1)] if tensor.dim() else tensor,
         tensor.to(dtype),
         torch.zeros_like(tensor),
     ]

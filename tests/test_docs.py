@@ -21,6 +21,7 @@ import packweight as pw
 from packweight import cli
 from packweight.architectures.table import ARCHITECTURES
 from packweight.benchmarks import child
+from packweight.formats.registry import FORMATS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -125,6 +126,13 @@ def test_the_flags_are_the_documented_ones():
 def test_the_architectures_are_the_documented_ones():
     rows = table("models.md", "Family | `general.architecture`")
     assert {name for row in rows for name in quoted(row[1])} == {entry.name for entry in ARCHITECTURES}
+
+
+def test_the_formats_are_the_documented_ones():
+    rows = table("formats.md", "Family | Read and written")
+    for column, writable in ((1, True), (2, False)):
+        listed = [name for row in rows for name in quoted(row[column])]
+        assert sorted(listed) == sorted(name for name, format in FORMATS.items() if format.writable == writable)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

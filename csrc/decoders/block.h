@@ -48,9 +48,11 @@ struct Block {
     return (from > to ? fields >> (from - to) : fields << (to - from)) & (((1u << Width) - 1) * 0x01010101 << to);
   }
 
-  PW_INLINE F32 header_scale(int v) const {
-    return load<F32>(span.scales + kTileRows * (((column + v) >> span.scale_shift) - span.first_step) + first_lane);
+  PW_INLINE int64_t step_at(int v) const {
+    return kTileRows * (((column + v) >> span.scale_shift) - span.first_step) + first_lane;
   }
+  PW_INLINE F32 header_scale(int v) const { return load<F32>(span.scales + step_at(v)); }
+  PW_INLINE F32 negated_zero_point(int v) const { return load<F32>(span.zeros + step_at(v)); }
 };
 
 template <int Byte>

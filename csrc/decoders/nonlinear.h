@@ -40,11 +40,16 @@ struct MXFP4 : SignedCodes<Codes{.values = 32, .bytes = 17, .reach = 12}> {
 // d[4] as unsigned E4M3, qs[32]
 struct NVFP4 : SignedCodes<Codes{.values = 64, .bytes = 36, .group = 16, .reach = 12}> {
   static PW_INLINE U32 codes(const Block& b, int v) { return lookup(&kFp4Table, b.plane<4, 8>(4, v)); }
-  static PW_INLINE F32 scale(const Block& b, int v) {
+  static PW_INLINE F32 own_scale(const Block& b, int v) {
     const U32 d = b.byte(0, v / 16), bits = d & 127;
     const F32 halved = I32(bits) < 8 ? to_float(bits) * 0x1p-10f : F32((bits << 20) + (119u << 23));
-    return F32(U32(halved) & U32(d != 127)) * b.header_scale(v);
+    return F32(U32(halved) & U32(d != 127));
   }
+  static PW_INLINE F32 scale(const Block& b, int v) { return own_scale(b, v) * b.header_scale(v); }
+};
+
+struct DividedNVFP4 : NVFP4 {
+  static PW_INLINE F32 scale(const Block& b, int v) { return own_scale(b, v) / b.header_scale(v); }
 };
 
 }  // namespace

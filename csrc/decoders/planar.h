@@ -1,4 +1,4 @@
-// The in-memory form of bitsandbytes, ChatGLM, HIGGS and EXL2 weights; see formats/planar.py.
+// The in-memory form of the integer and table codes outside GGUF; see formats/planar.py.
 #pragma once
 
 #include "decoders/block.h"
@@ -28,6 +28,22 @@ struct Uint
       HeaderScales {
   static PW_INLINE U32 codes(const Block& b, int v) {
     return add_to_bytes(planar_codes<Bits>(b, v), Uint::kZero - Half);
+  }
+};
+
+// (code - zero point) * scale. Codes of up to 4 bits fit a 16-bit sum without being centred.
+template <int Bits, int Group, class Centred = Uint<Bits, Group>, bool Small = Bits <= 4>
+struct ZeroPointUint : IntegerCodes<Codes{.values = 32,
+                                          .bytes = 4 * Bits,
+                                          .group = Group,
+                                          .zero = Small ? 0 : Centred::kZero,
+                                          .reach = Small ? (1 << Bits) - 1 : Centred::kShape.reach,
+                                          .offset = true}>,
+                       HeaderScales {
+  static PW_INLINE U32 codes(const Block& b, int v) { return Centred::codes(b, v); }
+  static PW_INLINE F32 offset(const Block& b, int v) {
+    constexpr float kLowered = Centred::kShape.reach - Centred::kZero;  // where bytes are signed
+    return (kLowered ? b.negated_zero_point(v) + kLowered : b.negated_zero_point(v)) * b.header_scale(v);
   }
 };
 

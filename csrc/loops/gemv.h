@@ -180,5 +180,34 @@ void float_gemv(const Span* spans, const void* activations, float* sums) {
       });
 }
 
+// The same for values that take few instructions: slices share each broadcast, and the scale comes once for a block.
+template <class D>
+void unscaled_gemv(const Span* spans, const void* activations, float* sums) {
+  constexpr int kStep = 8, kJoint = kJointSlices<D>, kTurns = kSlices / kJoint;
+  const auto* x = static_cast<const float*>(activations);
+  for_each_block<D, kTurns>(
+      spans, sums, [&](const Block& block, int64_t done, F32* own, auto prefetch) PW_INLINE_LAMBDA {
+        for (int turn = 0; turn < rolled(kTurns); ++turn) {
+          F32 chains[kJoint][2] = {};
+          Block rest = block.slice(turn * kJoint);
+          prefetch(turn);
+          // Unrolled whole, the compiler decodes far ahead and spills.
+          for (const float *inputs = x + done, *end = inputs + rolled(D::kValues); inputs < end; inputs += kStep) {
+            PW_UNROLL for (int n = 0; n < kStep; ++n) {
+              const int v = n / 4 * 4 + n % 2 * 2 + n / 2 % 2;
+              PW_UNROLL for (int i = 0; i < kJoint; ++i) {
+                chains[i][n % 2] = fma(D::unscaled(rest.slice(i), v), splat(inputs[v]), chains[i][n % 2]);
+              }
+            }
+            rest.bytes += kTileRows * kStep * D::kBytes / D::kValues;
+          }
+          PW_UNROLL for (int i = 0; i < kJoint; ++i) {
+            const int slice = turn * kJoint + i;
+            own[slice] = fma(chains[i][0] + chains[i][1], block.slice(slice).header_scale(0), own[slice]);
+          }
+        }
+      });
+}
+
 }  // namespace
 }  // namespace packweight

@@ -1,4 +1,4 @@
-// The scales in a tile's header; see Layout in formats/layout.py.
+// The scales and zero points in a tile's header; see Layout in formats/layout.py.
 #pragma once
 
 #include "kernels.h"
@@ -59,6 +59,9 @@ void header_scales(const Matrix& matrix, Scales kind, const uint8_t* header, int
     case Scales::none:
       for (int lane = 0; lane < kTileRows; lane += kLanes) store(result + lane, splat(1.0f));
       return;
+    case Scales::reciprocal:
+      return each_step<32>(header, 0, first, last, result, [](auto, U32 field, int64_t) { return 1 / F32(field); });
+    case Scales::divisor:
     case Scales::f32:
       return each_step<32>(header, 0, first, last, result, [](auto, U32 field, int64_t) { return F32(field); });
     case Scales::f16:
@@ -72,6 +75,11 @@ void header_scales(const Matrix& matrix, Scales kind, const uint8_t* header, int
     case Scales::squared: return squared([](F32 scale) { return widen(narrow(scale)); });
     case Scales::squared_unrounded: return squared([](F32 scale) { return scale; });
   }
+}
+
+void header_zeros(const Layout& layout, const uint8_t* header, int64_t first, int64_t last, float* result) {
+  each_step<8>(header, layout.zero_points, first, last, result,
+               [](auto, U32 field, int64_t) { return to_float(-I32(field & 255)); });
 }
 
 }  // namespace

@@ -65,12 +65,13 @@ void expand_codes(const void* source, int64_t codes, CodeShape shape, const floa
                   F32* result) {
   constexpr int kPerCode = How == Lookup::pair ? 2 : 1;
   const auto* panel = static_cast<const PanelGroup<Group>*>(source);
-  // Table indices were unpacked as uint codes, whose reach is half their range.
+  // Table indices and codes with zero points were unpacked as uint codes, whose reach is half their range.
   const int shift = shape.offset ? 0 : (How == Lookup::none ? 0 : shape.reach) - shape.zero;
   for (int64_t done = 0; done < codes; done += Group, ++panel) {
     for (int slice = 0; slice < kSlices; ++slice) {
       const Block block{nullptr, slice * kLanes, span.column + done * kPerCode, span};
       const F32 offset = shape.offset ? panel->offset[slice] : -F32{};
+      const F32 zero = How == Lookup::less_zero_point ? block.negated_zero_point(0) : F32{};
       for (int i = 0; i < Group / 4; ++i) {
         const U32 four = add_to_bytes(panel->codes[i][slice], shift);
         const F32 scale = How == Lookup::pair ? block.header_scale(8 * i) : panel->scale[slice];
@@ -78,6 +79,8 @@ void expand_codes(const void* source, int64_t codes, CodeShape shape, const floa
         PW_UNROLL for (int byte = 0; byte < 4; ++byte) {
           if constexpr (How == Lookup::none) {
             out[byte * kSlices] = to_float(I32(four << (24 - 8 * byte)) >> 24) * scale + offset;
+          } else if constexpr (How == Lookup::less_zero_point) {
+            out[byte * kSlices] = (to_float(four >> 8 * byte & 255) + zero) * scale;
           } else if constexpr (Sixteen) {
             out[byte * kSlices] = one_of_sixteen(table, four >> 8 * byte & 15) * scale;
           } else {
@@ -95,10 +98,13 @@ void expand_codes(const void* source, int64_t codes, CodeShape shape, const floa
 void expand(const void* panel, int64_t codes, CodeShape shape, Lookup lookup, const float* table, const Span& span,
             Float rounding, float* result) {
   const auto single = shape.reach == 8 ? expand_codes<32, Lookup::single, true> : expand_codes<32, Lookup::single>;
-  const auto loop = lookup == Lookup::pair     ? expand_codes<32, Lookup::pair>
-                    : lookup == Lookup::single ? single
-                    : shape.group == 32        ? expand_codes<32, Lookup::none>
-                                               : expand_codes<16, Lookup::none>;
+  const auto less =
+      shape.group == 32 ? expand_codes<32, Lookup::less_zero_point> : expand_codes<16, Lookup::less_zero_point>;
+  const auto loop = lookup == Lookup::pair              ? expand_codes<32, Lookup::pair>
+                    : lookup == Lookup::single          ? single
+                    : lookup == Lookup::less_zero_point ? less
+                    : shape.group == 32                 ? expand_codes<32, Lookup::none>
+                                                        : expand_codes<16, Lookup::none>;
   F32* values = reinterpret_cast<F32*>(result);
   loop(panel, codes, shape, table, span, values);
   if (rounding == Float::f32) return;

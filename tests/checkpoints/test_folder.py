@@ -129,10 +129,10 @@ def test_a_missing_field_is_refused(tmp_path, field):
 @pytest.mark.parametrize(
     ("settings", "key", "method"),
     [
-        ({"quant_method": "gptq"}, "a.weight", "gptq"),
-        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "a.weight", "8-bit"),
+        ({"quant_method": "aqlm"}, "a.weight", "aqlm"),
         (None, "a.qweight", "AWQ"),
-        (None, "a.SCB", "8-bit"),
+        (None, "a.weight_packed", "compressed-tensors"),
+        (None, "a.trellis", "EXL3"),
     ],
 )
 def test_other_methods_are_refused(tmp_path, settings, key, method):

@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 from support import DATA, encode, relative_error
 
 import packweight as pw
+from packweight.formats import bit_strings
 from packweight.formats.decode import decode
-from packweight.formats.exl2 import words
 from packweight.formats.exl2.groups import recover_groups, unify
 from packweight.formats.exl2.stored import from_stored, to_stored
 from packweight.formats.tiling import arrange
@@ -90,9 +90,9 @@ def test_what_is_written_reads_back(outputs, sixteens, bits, calibrated):
 def test_conversion_crosses_its_chunks():
     runs = [1, 2, 0, 70, 3, 1]
     q_weight = torch.randint(-(2**31), 2**31, (311, 1056), dtype=torch.int32)
-    planes = words.to_planes(q_weight, runs)
-    assert torch.equal(planes[1040:], words.to_planes(q_weight[:, 1040:], runs))
-    assert torch.equal(words.from_planes(planes, runs), q_weight)
+    planes = bit_strings.to_planes(q_weight, runs)
+    assert torch.equal(planes[1040:], bit_strings.to_planes(q_weight[:, 1040:], runs))
+    assert torch.equal(bit_strings.from_planes(planes, runs), q_weight)
 
 
 def test_unify_loses_nothing():

@@ -74,7 +74,7 @@ def test_16_bit_checkpoints_quantize_to_folders_that_transformers_runs(model_typ
 
 def test_layers_that_transformers_cannot_run_packed_are_saved_dense_unless_extended(tmp_path):
     model = pw.quantize_model(tiny_model("falcon"), "nf4")
-    with pytest.warns(UserWarning, match="cannot run it in 4 bits.*extended=True"):
+    with pytest.warns(UserWarning, match="cannot run it packed.*extended=True"):
         pw.save(model, tmp_path / "plain")
     assert relative_error(logits(type(model).from_pretrained(tmp_path / "plain")), logits(model)) < 1e-5
     pw.save(model, tmp_path / "extended", extended=True)

@@ -16,6 +16,8 @@ from packweight.models.experts import is_experts
 SPECIAL = ("falcon_h1", "hrm_text", "t5", "mamba", "llama4_text", "rwkv", "llava", "neomme")
 SAMPLE = random.Random(0).sample(MODEL_TYPES, 8) + [case for case in MODEL_TYPES if case[1] in SPECIAL]
 CASES = [pytest.param(*case, marks=() if case in SAMPLE else pytest.mark.peers) for case in MODEL_TYPES]
+# A tower that is initialised through its weights, a parameter named like a scale, and experts that become layers.
+COMPRESSED = [("vision", "gemma3"), ("causal", "gemma3n_text"), ("causal", "llama4_text")]
 
 pytestmark = pytest.mark.usefixtures("exact", "bitsandbytes_as_reference")
 
@@ -64,3 +66,24 @@ def test_folders_pass_from_and_to_transformers(task, model_type, tmp_path):
     opened, report = type(source).from_pretrained(tmp_path / "own", output_loading_info=True)
     assert not any(report.values())
     assert_same_outputs(run(opened), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("task", "model_type"),
+    [pytest.param(*case, marks=() if case in COMPRESSED else pytest.mark.peers) for case in MODEL_TYPES],
+)
+def test_transformers_reads_our_compressed_tensors(task, model_type, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    try:
+        source, run = tiny_model_of(task, model_type)
+    except UnbuildableError as error:
+        pytest.skip(f"no tiny {model_type}: {error!s:.200}")
+    source.save_pretrained(tmp_path / "dense")
+    for format in ("w4a16", "fp8"):
+        pw.save(ours := pw.quantize_model(pw.from_pretrained(tmp_path / "dense"), format), tmp_path / format)
+        assert_same_outputs(run(pw.from_pretrained(tmp_path / format)), run(ours), 1e-5)
+        theirs, report = type(source).from_pretrained(tmp_path / format, output_loading_info=True)
+        assert not any(report.values())
+        if hasattr(theirs, "hf_quantizer"):  # its first call does this, through a hook that `run` bypasses
+            theirs.hf_quantizer.compressor.decompress_model(theirs)
+        assert_same_outputs(run(theirs), run(ours), 1e-4)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 import struct
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from fuzzing import WILD, damage_bytes, damage_json, damage_tensor, fuzz, use_model, use_weight
 from gguf_files import CONVERTED, FILES, MODELS, write_gguf
+from integer_folders import GOLDEN, modelopt_folder, write_folder
 from safetensors.torch import load_file, save_file
 from support import DATA
 from tiny_models import tiny_model
@@ -106,7 +108,13 @@ def test_importance_matrices(tmp_path):
 def folders(tmp_path_factory):
     extended = tmp_path_factory.mktemp("extended")
     pw.save(pw.quantize_model(tiny_model("qwen3_moe"), "higgs4"), extended, extended=True)
+    eight_bits = tmp_path_factory.mktemp("eight_bits")
+    tensors = {"a.weight": torch.ones(8, 40).char(), "a.SCB": torch.ones(8), "a.weight_format": torch.tensor(0).byte()}
+    write_folder(eight_bits, tensors, {"quant_method": "bitsandbytes", "load_in_8bit": True})
     return {
+        **{folder.name: folder for folder in GOLDEN},
+        "modelopt": modelopt_folder(tmp_path_factory.mktemp("modelopt")),
+        "llm_int8": eight_bits,
         "own": DATA / "released/own_layout",
         "bitsandbytes": DATA / "bnb4/models/llama_nf4_nested",
         "chatglm": DATA / "chatglm/models/chatglm2_int4_mha",
@@ -118,8 +126,8 @@ def folders(tmp_path_factory):
 
 def damage_folder(rng, source, target, share_of_configs, one_layer):
     config, tensors = json.loads((source / "config.json").read_text()), load_file(next(source.glob("*.safetensors")))
-    packed = sorted(name for name, tensor in tensors.items() if not tensor.is_floating_point())
-    prefix = rng.choice(packed).partition(".weight")[0].partition(".q_")[0]
+    packed = sorted(name for name, tensor in tensors.items() if not tensor.is_floating_point() or tensor.itemsize == 1)
+    prefix = re.split(r"\.(weight|q_(?!proj)|qweight|qzeros|g_idx)", rng.choice(packed))[0]
     layer = sorted(name for name in tensors if name.startswith(prefix))
     tensors, name = {name: tensors[name] for name in layer} if one_layer else tensors, rng.choice(layer)
     if rng.random() < share_of_configs:
@@ -142,7 +150,20 @@ def damage_folder(rng, source, target, share_of_configs, one_layer):
     return target
 
 
-@pytest.mark.parametrize("kind", ["bitsandbytes", "chatglm", "exl2", "higgs", "extended higgs", "own"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "bitsandbytes",
+        "chatglm",
+        "exl2",
+        "higgs",
+        "extended higgs",
+        "own",
+        "modelopt",
+        "llm_int8",
+        *(each.name for each in GOLDEN),
+    ],
+)
 def test_layers(kind, folders, tmp_path):
     fuzz(70, lambda rng: use_state(damage_folder(rng, folders[kind], tmp_path, 0.3, one_layer=True)))
 

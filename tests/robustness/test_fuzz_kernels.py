@@ -52,14 +52,16 @@ def test_pickled_weights():
 
 
 def any_matrix(rng):
-    codes = rng.choice(sorted(rng.choice([BLOCKS, PLANAR_BLOCKS])))
+    is_scaled = rng.random() < 0.2
+    codes = rng.choice(["nvfp4", "f8_e4m3"] if is_scaled else sorted(rng.choice([BLOCKS, PLANAR_BLOCKS])))
     steps, planar = [0, 16, 32, 32, 64, 128, 512, 1024], codes in PLANAR_BLOCKS
     layout = Layout(
         "test",
         codes,
         rng.choice([1, 31, 32, 96, 256, 600, 1056]),
-        scales=rng.choice(list(SCALE_BITS)[1:] if planar else ["none", "none", "none", "f32"]),
-        scale_step=rng.choice(steps) * planar,
+        scales=rng.choice(list(SCALE_BITS)[1:] if planar or is_scaled else ["none", "none", "none", "f32"]),
+        scale_step=rng.choice(steps) * (planar or codes == "f8_e4m3"),
+        zero_points=codes.startswith("uint") and rng.random() < 0.5,
         nested_step=rng.choice([0, 0, *steps]),
         rounding=rng.choice(["f32", "f16", "bf16"]) if planar else "f32",
         rotation=rng.choice([0, 0, 0, 32, 128, 1024]),
@@ -88,7 +90,7 @@ def test_every_combination_of_a_layouts_fields():
         if not matrix.layout.rotation:  # its sums of wild values depend on their order
             torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True, msg=str(matrix.layout))
 
-    fuzz(300, case)
+    fuzz(500, case)
 
 
 def test_operands_of_any_shape_type_and_stride():

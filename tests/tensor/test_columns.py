@@ -24,7 +24,7 @@ def assert_multiplies(weight, dense):
         assert relative_error(got, F.linear(x, dense)) < FAST_TOLERANCE
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if "exl2" not in kind] + ["q4_k+nf4"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if not KINDS[kind].get("ordered")] + ["q4_k+nf4"])
 def test_whole_blocks_of_columns_stay_packed(kind):
     weight, dense = random_weight(kind, (36, 768))
     assert_holds(weight[:, 256:], dense[:, 256:])
@@ -33,7 +33,7 @@ def test_whole_blocks_of_columns_stay_packed(kind):
     assert_holds(stack[..., 256:], dense[..., 256:])
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "q4_k+exl2"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "gptq_act_order"] + ["q4_k+exl2"])
 def test_shares_of_inputs_multiply_as_the_dense_ones_do(kind):
     # 19 blocks of 256, so the cut falls inside one.
     weight, dense = random_weight(kind, (18, 4864))

@@ -45,7 +45,7 @@ def cut_obstacle(matrix: PackedMatrix, start: int, stop: int) -> str | None:
             return "each exl2 expert has its own order of inputs"
         return "its order of inputs is not known on the meta device" if matrix.rows.is_meta else None
     if layout.ordered:
-        return "it has been cut inside a block before"
+        return "it has been cut inside a block before" if layout.spare_columns else "its groups scatter its inputs"
     first, last = _covering(layout, start, stop)
     has_blocks = layout.codes in GGUF_BLOCKS or layout.scale_step or layout.rotation
     if has_blocks and not cuts_cleanly(layout, start, stop) and last - first > (stop - start) * (1 + _MOST_SPARE):
@@ -86,6 +86,9 @@ def _slice_blocks(matrix: PackedMatrix, start: int, stop: int) -> PackedMatrix:
         scales_at = 4 * (1 + old.factor_count)
     header.append(header_part(scales_at, SCALE_BITS[old.scales] // 8, old.scale_step, layout.scale_step))
     fields = torch.cat(header, dim=-1)
+    if old.zero_points:
+        zero_points = header_part(old.scale_bytes, 1, old.scale_step, layout.scale_step)
+        fields = torch.cat([F.pad(fields, (0, layout.scale_bytes - fields.shape[-1])), zero_points], dim=-1)
     begin, end = (old.header_bytes + edge // old.block.values * old.block.size for edge in (first, last))
     rows = torch.cat([F.pad(fields, (0, layout.header_bytes - fields.shape[-1])), matrix.rows[..., begin:end]], dim=-1)
     order = torch.arange(last - first, device=rows.device).roll(start - first).expand(*rows.shape[:-2], -1)

@@ -35,6 +35,7 @@ class Format(ABC):
     mixes_are_ours: ClassVar[bool] = False  # no other runtime reads a model that has several of the family
     public = True  # False: only a budget chooses it
     writable = True
+    alternatives = "w4a16, w8a16 and fp8 run in the same servers"  # to a format that is only read
     lossless = False
     lattice = False  # a whole block is rounded at once, so error feedback does less for it
 
@@ -53,6 +54,10 @@ class Format(ABC):
     def takes_calibration(self) -> bool:
         return "calibration" in self.options
 
+    def check_writable(self) -> None:
+        if not self.writable:
+            raise PackweightError(f"packweight only reads {self.name} and cannot write it; {self.alternatives}")
+
     def check_options(self, options: Options) -> None:
         for option in options:
             if option not in self.options:
@@ -61,6 +66,7 @@ class Format(ABC):
 
     def encode(self, weight: Tensor, **options: Any) -> PackedMatrix:
         """An untiled matrix."""
+        self.check_writable()
         self.check_options(options)
         return type(self).encoder(weight, self.name, **options)
 

@@ -1,6 +1,6 @@
 """How one row of a packed matrix is laid out. Every format, on every device, is described by a Layout.
 
-    row    = | header: the row's scales | block | block | ... |
+    row    = | header: the row's scales and zero points | block | block | ... |
     shared = | table | nested map | step units | runs | order | step notes |      32-bit words that all rows share
 
 A row depends on no other row, so slicing, joining, stacking and sharding are the same for every format.
@@ -15,14 +15,25 @@ from typing import Any
 from packweight.errors import PackweightError
 from packweight.formats.blocks import BLOCKS, PLANAR_BLOCKS, UINT_WIDTHS, Block
 
-SCALE_BITS = {"none": 0, "f32": 32, "f16": 16, "bf16": 16, "nested": 8, "squared": 4}
+SCALE_BITS = {"none": 0, "f32": 32, "f16": 16, "bf16": 16, "nested": 8, "squared": 4, "divisor": 32}
 NESTED_MAP_SIZE = 256
 MAX_COLUMNS = 1 << 24
 MAX_ROTATION = 1 << 15
+_PLANAR_SCALES = ("f32", "f16", "bf16", "nested", "squared")
+_FURTHER_SCALES = {"nvfp4": ("none", "f32", "divisor"), "f8_e4m3": ("none", "f32", "f16", "bf16")}
 
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def step_of_groups(size: int, columns: int, smallest: int) -> int:
+    """The `scale_step` for groups of any size. Where that is no power of two, each scale serves several steps."""
+    if size >= columns:
+        return 0
+    if size % smallest:
+        raise PackweightError(f"groups of {size} inputs are not supported, only multiples of {smallest} or whole rows")
+    return size & -size
 
 
 def _is_step(value: int, smallest: int) -> bool:
@@ -36,11 +47,14 @@ class Layout:
     The header holds one scale for each `scale_step` stored columns (0: one for the row), padded to whole words:
 
     - `none`: no header. GGUF blocks carry their own scales.
-    - `f32`, `f16`, `bf16`: the scales themselves. Beside `nvfp4` and `f8_e4m3`, one `f32` multiplies the row.
+    - `f32`, `f16`, `bf16`: the scales themselves. Beside `nvfp4`, one `f32` multiplies the row.
+    - `divisor`: beside `nvfp4`, one float32 that divides the scale of each block.
     - `nested`: a float32 offset, a float32 factor for each `nested_step` columns, then a byte `c` for each scale,
       which is `nested_map[c] * factor + offset`.
     - `squared`: a nibble `s` for each scale, lowest first. The scale is `(s + 1)^2 * unit`, rounded to float16,
       where `unit` is that step's entry among the shared step units.
+
+    With `zero_points`, a byte for each scale follows, again padded to whole words. It is the code that means zero.
     """
 
     format: str  # the name that users know
@@ -56,15 +70,18 @@ class Layout:
     mixed_bytes: int = 0  # `mixed` only: the room for codes in a row; the runs may need less
     tiled: bool = False  # see tiling.py
     origin: str = "{}"  # JSON with what only the format's writer needs
+    zero_points: bool = False  # `uint` with float scales only
 
     def __post_init__(self) -> None:
-        planar = self.codes in PLANAR_BLOCKS
-        row_scaled = self.codes in ("nvfp4", "f8_e4m3") and self.scales == "f32" and self.scale_step == 0
+        is_uint = self.codes.startswith("uint")
+        scales = _PLANAR_SCALES if self.codes in PLANAR_BLOCKS else _FURTHER_SCALES.get(self.codes, ("none",))
         rules = {
             "codes": self.codes in BLOCKS,
             "columns": 0 < self.columns <= MAX_COLUMNS,
-            "scales": self.scales in SCALE_BITS and (planar == (self.scales != "none") or row_scaled),
-            "scale_step": _is_step(self.scale_step, 16 if self.codes == "mixed" else 32),
+            "scales": self.scales in scales
+            and not (self.codes == "nvfp4" and self.scales != "none" and self.scale_step),
+            "scale_step": _is_step(self.scale_step, 16 if is_uint or self.codes == "mixed" else 32),
+            "zero_points": not self.zero_points or (is_uint and self.scales in ("f32", "f16", "bf16")),
             "nested_step": _is_step(self.nested_step, max(self.scale_step, 32)),
             "rounding": self.rounding in ("f32", "f16", "bf16"),
             "rotation": _is_step(self.rotation, 32) and self.rotation <= MAX_ROTATION,
@@ -99,9 +116,13 @@ class Layout:
         return ceil_div(self.stored_columns, self.nested_step) if self.nested_step else 1
 
     @cached_property
-    def header_bytes(self) -> int:
+    def scale_bytes(self) -> int:
         nested_words = 1 + self.factor_count if self.scales == "nested" else 0
         return 4 * (nested_words + ceil_div(self.scale_count * SCALE_BITS[self.scales], 32))
+
+    @cached_property
+    def header_bytes(self) -> int:
+        return self.scale_bytes + 4 * ceil_div(self.scale_count, 4) * self.zero_points
 
     @cached_property
     def row_bytes(self) -> int:

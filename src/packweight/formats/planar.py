@@ -1,10 +1,10 @@
-"""The in-memory form of bitsandbytes, ChatGLM, HIGGS and EXL2 weights: codes in bit planes behind a header of scales.
+"""The in-memory form of the integer and table codes outside GGUF: bit planes behind a header of scales.
 
 A block holds 32 codes of b bits. Their bits are dealt to planes of 8, 4, 2 or 1 bits, widest plane and lowest bits
 first (6 = 4 + 2). A plane of w bits takes 4w bytes, and has code v in byte `v % 4w` at bit `w * (v // 4w)`.
 So one shift and one mask turn a 32-bit word into four consecutive codes, one to a byte.
 
-    uint<b>    code - 2^(b-1)
+    uint<b>    code - 2^(b-1), or the code less its zero point from the header
     table<b>   table[code]
     pair<b>    a code of 2b bits gives two neighbours: table[2 * code] and table[2 * code + 1]
     mixed      a run of uint8 blocks, then of uint6, 5, 4, 3 and 2; the shared `runs` counts the blocks in each
@@ -75,6 +75,26 @@ def join_rows(layout: Layout, header: list[Tensor], codes: Tensor) -> Tensor:
     return rows
 
 
+def header_fields(layout: Layout, scales: Tensor, zero_points: Tensor | None = None) -> list[Tensor]:
+    """For join_rows, from float scales and uint8 zero points [..., out, scale_count]."""
+    if zero_points is None:
+        return [scales]
+    return [F.pad(scales, (0, layout.scale_bytes // scales.itemsize - scales.shape[-1])), zero_points]
+
+
+def by_step(values: Tensor, layout: Layout, group: int) -> Tensor:
+    """[..., scale_count] from one value for each `group` columns, which the layout's step divides."""
+    groups = torch.arange(layout.scale_count, device=values.device) * layout.scale_step // group
+    return values.index_select(-1, groups.clamp_(max=values.shape[-1] - 1))
+
+
+def by_column(values: Tensor, layout: Layout) -> Tensor:
+    """One value for each step, in a shape that broadcasts to the stored columns."""
+    if not layout.scale_step:
+        return values
+    return values.repeat_interleave(layout.scale_step, dim=-1)[..., : layout.stored_columns]
+
+
 def header_field(matrix: PackedMatrix, start: int, count: int, dtype: torch.dtype) -> Tensor:
     """`count` values from byte `start` of each row of an untiled matrix."""
     data = matrix.rows[..., start : start + count * dtype.itemsize]
@@ -84,8 +104,8 @@ def header_field(matrix: PackedMatrix, start: int, count: int, dtype: torch.dtyp
 def decode_scales(matrix: PackedMatrix) -> Tensor:
     """float32 [out, scale_count] from the headers of an untiled matrix."""
     layout, count = matrix.layout, matrix.layout.scale_count
-    if layout.scales in FLOAT_TYPES:
-        return header_field(matrix, 0, count, FLOAT_TYPES[layout.scales]).float()
+    if layout.scales in (*FLOAT_TYPES, "divisor"):
+        return header_field(matrix, 0, count, FLOAT_TYPES.get(layout.scales, torch.float32)).float()
     if layout.scales == "nested":
         floats = header_field(matrix, 0, 1 + layout.factor_count, torch.float32)
         codes = header_field(matrix, 4 * floats.shape[-1], count, torch.uint8)
@@ -94,6 +114,10 @@ def decode_scales(matrix: PackedMatrix) -> Tensor:
         return matrix.section("nested_map")[codes.int()] * factors + floats[:, :1]
     nibbles = unpack_nibbles(matrix.rows[:, : layout.header_bytes])[:, :count]
     return ((nibbles.float() + 1).square() * matrix.section("step_units")).half().float()
+
+
+def zero_points(matrix: PackedMatrix) -> Tensor:
+    return header_field(matrix, matrix.layout.scale_bytes, matrix.layout.scale_count, torch.uint8)
 
 
 def decode_values(matrix: PackedMatrix) -> Tensor:
@@ -108,6 +132,8 @@ def decode_values(matrix: PackedMatrix) -> Tensor:
                 start += 4 * bits * blocks
         return torch.cat(runs, dim=-1)
     family, bits = layout.codes[:-1], int(layout.codes[-1])
+    if layout.zero_points:
+        return unpack_codes(data, bits).float() - by_column(zero_points(matrix), layout)
     if family == "uint":
         return _centred(data, bits)
     if family == "table":

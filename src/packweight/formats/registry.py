@@ -7,9 +7,11 @@ from packweight.errors import PackweightError
 from packweight.formats.bnb import BitsandbytesFormat
 from packweight.formats.chatglm import ChatGlmFormat
 from packweight.formats.exl2.format import Exl2Format
+from packweight.formats.float8 import Float8Format
 from packweight.formats.format import Format
 from packweight.formats.gguf.format import GGUF_FORMATS
 from packweight.formats.higgs.format import HIGGS_FORMATS
+from packweight.formats.integer.format import INTEGER_FORMATS
 
 _FORMATS: list[Format] = [
     *GGUF_FORMATS.values(),
@@ -17,6 +19,8 @@ _FORMATS: list[Format] = [
     *map(ChatGlmFormat, ("int8", "int4")),
     *HIGGS_FORMATS,
     Exl2Format("exl2"),
+    *INTEGER_FORMATS,
+    Float8Format("fp8"),
 ]
 FORMATS = {format.name: format for format in _FORMATS}
 

@@ -16,6 +16,7 @@ from packweight.formats.layout import Layout, ceil_div
 from packweight.formats.matrix import PackedMatrix, join_sections, stack_experts
 
 _HIGGS: dict[str, Any] = {"scales": "f16", "scale_step": 64, "rounding": "f16", "rotation": 128}
+_ASYMMETRIC: dict[str, Any] = {"scales": "f16", "scale_step": 128, "zero_points": True}
 
 KINDS: dict[str, dict[str, Any]] = {
     **{name: {"codes": name} for name in GGUF_BLOCKS | FLOAT_BLOCKS},
@@ -24,6 +25,14 @@ KINDS: dict[str, dict[str, Any]] = {
     "fp4": {"codes": "table4", "scales": "f32", "scale_step": 32},
     "int4": {"codes": "uint4", "scales": "f16"},
     "int8": {"codes": "uint8", "scales": "bf16"},
+    "nvfp4_divided": {"codes": "nvfp4", "scales": "divisor"},
+    "fp8": {"codes": "f8_e4m3", "scales": "bf16"},
+    "fp8_block": {"codes": "f8_e4m3", "scales": "f32", "scale_step": 128},
+    "w4a16": {"codes": "uint4", "scales": "bf16", "scale_step": 128},
+    "w4a16_step16": {"codes": "uint4", "scales": "f32", "scale_step": 16, "zero_points": True},
+    "awq": {"codes": "uint4", **_ASYMMETRIC},
+    **{f"gptq_{bits}bit": {"codes": f"uint{bits}", **_ASYMMETRIC} for bits in (2, 3, 8)},
+    "gptq_act_order": {"codes": "uint4", **_ASYMMETRIC, "ordered": True},
     **{f"higgs{bits}_p1": {"codes": f"table{bits}", **_HIGGS} for bits in (2, 3, 4)},
     **{f"higgs{bits}_p2": {"codes": f"pair{bits}", **_HIGGS} for bits in (2, 3, 4)},
     # Bits 6 and 7 of a code negate its first and second value, which lets the CPU search a quarter of the table.
@@ -85,7 +94,8 @@ def _random_header(layout: Layout, rows: int, generator: torch.Generator) -> lis
         return [floats, _random_bytes(rows, layout.scale_count, generator)]
     peak = 2 ** (int(layout.codes[-1]) - 1) if layout.codes.startswith("uint") else 1
     scales = (0.5 + torch.rand(rows, layout.scale_count, generator=generator)) / peak
-    return [scales.to(planar.FLOAT_TYPES[layout.scales])]
+    zero_points = _random_bytes(rows, layout.scale_count, generator) & 2 * peak - 1 if layout.zero_points else None
+    return planar.header_fields(layout, scales.to(planar.FLOAT_TYPES.get(layout.scales, torch.float32)), zero_points)
 
 
 def _random_section(layout: Layout, name: str, generator: torch.Generator) -> Tensor:

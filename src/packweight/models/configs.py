@@ -10,7 +10,8 @@ from packweight.errors import PackweightError
 
 # These name code or kernels to fetch and run or a file of the source, or would hand the weights to another quantizer.
 _DROPPED_KEYS = re.compile(
-    r"__.*|auto_map|custom_pipelines|transformers_weights|quantization_(config|bit)|_?(attn|experts)_implementation.*"
+    r"__.*|auto_map|custom_pipelines|transformers_weights|_?(attn|experts)_implementation.*"
+    r"|quantization_(config|bit)|compression_config"
 )
 # Building a config or a model loops over these counts, so a wild one would hang it.
 _LAYER_COUNTS = re.compile(r"(num|n)_(\w+_)?(layers?|experts)|(en|de)coder_layers|depth")

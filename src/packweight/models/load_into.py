@@ -55,6 +55,10 @@ def load_into(
     places = find_places(module)
     prefix = _choose_prefix(prefix, names, places, where)
     state = {name.removeprefix(prefix): read(name) for name in names if name.startswith(prefix)}
+    if isinstance(checkpoint, FolderCheckpoint):
+        state = {
+            name: each for name, each in state.items() if name in places or not checkpoint.is_filler(prefix + name)
+        }
     stored_names = {_storage(tensor): prefix + name for name, tensor in state.items()}
 
     found = _best_match(module, places, state, where, isinstance(checkpoint, FolderCheckpoint))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from packweight import upstream
 from packweight.architectures.projections import pieces_of
-from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
+from packweight.formats.registry import FORMATS
 from packweight.models.parameters import same_values
 from packweight.models.placer import Place, misfit, reshaped, tied_names
 from packweight.tensor import PackedTensor, quantize
@@ -93,7 +93,8 @@ def _orient(state: dict[str, Tensor], places: dict[str, Place], is_folder: bool)
         if type(place.owner).__name__ == "Conv1D" and name in state and state[name].dim() == place.tensor.dim() == 2
     ]
     names = [name for name in names if not getattr(state[name], "transposed", False)]  # stored as it was held
-    packed = [name for name in names if getattr(state[name], "format", None) in SCHEME_OF_FORMAT]
+    formats = {name: FORMATS.get(getattr(state[name], "format", "")) for name in names}
+    packed = [name for name, format in formats.items() if format and not format.in_gguf]
     for group, is_usual in ((packed, is_folder), ([name for name in names if name not in packed], False)):
         fit_turned = [name for name in group if state[name].shape[::-1] == places[name].tensor.shape]
         oblong = any(state[name].shape != places[name].tensor.shape for name in fit_turned)

@@ -10,11 +10,18 @@ from torch import Tensor
 from packweight import upstream
 from packweight.checkpoints.folder.companions import companions_in
 from packweight.checkpoints.folder.output import FolderOutput
-from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, SCHEMES
+from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, SCHEMES, lacks_writer
 from packweight.checkpoints.folder.writing import FolderWriter, Storage
 from packweight.formats.planar import FLOAT_TYPES
 from packweight.formats.registry import FORMATS
-from packweight.models.saving import guarding_source, is_transformers_model, packed_formats, saved_state, write_model
+from packweight.models.saving import (
+    guarding_source,
+    is_transformers_model,
+    packed_formats,
+    quantized_layouts,
+    saved_state,
+    write_model,
+)
 from packweight.tensor import PackedTensor
 
 
@@ -44,8 +51,10 @@ def _has_ecosystem(model: Any, state: dict[str, Tensor], formats: list[str], is_
     weights = (tensor for tensor in state.values() if isinstance(tensor, PackedTensor))
     if name is None or others or any(weight.dim() > 3 and weight.format not in FLOAT_TYPES for weight in weights):
         return False
-    if not is_stock:  # diffusers has bitsandbytes too
-        return SCHEMES[name].runs_in_transformers and not is_transformers_model(model)
+    if lacks_writer(quantized_layouts(state)):
+        return False
+    if not is_stock:
+        return SCHEMES[name].runs_in_diffusers and not is_transformers_model(model)
     return len(formats) == 1 or not SCHEMES[name].has_one_format
 
 

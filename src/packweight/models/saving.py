@@ -16,11 +16,12 @@ from packweight import upstream
 from packweight.architectures import comfy
 from packweight.checkpoints.folder.companions import TOKENIZER, companions_in
 from packweight.checkpoints.folder.output import FolderOutput
-from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT
+from packweight.checkpoints.folder.scheme import SCHEME_OF_FORMAT, SCHEMES, lacks_writer
 from packweight.checkpoints.folder.writing import FolderWriter, Storage
 from packweight.checkpoints.gguf.writing import GGUFWriter
 from packweight.checkpoints.publishing import Output
 from packweight.errors import PackweightError
+from packweight.formats.layout import Layout
 from packweight.formats.planar import FLOAT_TYPES
 from packweight.formats.registry import FORMATS
 from packweight.models.folder.companions import save_tokenizer, write_companions
@@ -68,7 +69,7 @@ def save(
             _write_gguf(claim(output), source, state, tokenizer, claim)
         return
     with guarding_source(output, source, overwrite) as is_own:
-        storage = Storage(_needs_extension(output, state, extended))
+        storage = Storage(_needs_extension(output, state, extended), _needs_own_layout(output, state, extended))
         if is_transformers_model(source):
             write_companions(output, source, tokenizer, keep_present=is_own or not output.weights())
             write_model(output, source, state, storage)
@@ -158,6 +159,22 @@ def packed_formats(state: Mapping[str, Tensor]) -> list[str]:
     return list(dict.fromkeys(part.layout.format for tensor in packed for part in tensor.parts))
 
 
+def quantized_layouts(state: Mapping[str, Tensor]) -> set[Layout]:
+    packed = (tensor for tensor in state.values() if isinstance(tensor, PackedTensor))
+    return {part.layout for tensor in packed for part in tensor.parts if part.layout.format not in FLOAT_TYPES}
+
+
+def _needs_own_layout(output: Output, state: Mapping[str, Tensor], extended: bool) -> bool:
+    layouts = quantized_layouts(state)
+    if (is_needed := lacks_writer(layouts)) and not extended:
+        formats = " and ".join(sorted({layout.format for layout in layouts}))
+        warnings.warn(
+            f"these {formats} weights are written in packweight's own layout, so only packweight reads {output.path}",
+            stacklevel=3,
+        )
+    return is_needed
+
+
 def _needs_extension(output: Output, state: Mapping[str, Tensor], extended: bool) -> bool:
     mixed = [format for format in packed_formats(state) if FORMATS[format].mixes_are_ours]
     if not extended and len(mixed) > 1:
@@ -175,7 +192,8 @@ def write_model(output: FolderOutput, model: Any, state: dict[str, Tensor], stor
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
     format = next((format for format in packed_formats(state) if format not in FLOAT_TYPES), None)
     stored = next((FLOAT_TYPES[format] for format in packed_formats(state) if format in FLOAT_TYPES), None)
-    narrows = stored and SCHEME_OF_FORMAT.get(format or "") != "bnb"  # see ModelWriter.add
+    scheme = SCHEMES.get(SCHEME_OF_FORMAT.get(format or "", ""))
+    narrows = not (scheme and scheme.runs_in_transformers)  # see ModelWriter.add
     writer = ModelWriter(output, config, format, model.generation_config if model.can_generate() else None, storage)
     for name, tensor in state.items():
         writer.add(name, _narrowed(tensor, stored) if stored and narrows else tensor)

@@ -7,7 +7,6 @@ from typing import Any
 from packweight.errors import PackweightError
 from packweight.formats.exl2.recipe import MAX_BITS, MIN_BITS
 from packweight.formats.format import Format
-from packweight.formats.gguf.encode import check_writable
 from packweight.formats.registry import FORMATS, format_name
 from packweight.quantizer.mixes import MIXES
 
@@ -37,7 +36,8 @@ class Recipe:
 
 def parse_recipe(format: str, bits: Any = None) -> Recipe:
     name = format_name(format, (*MIXES, *_STARTS))
-    check_writable(name)
+    if name in FORMATS:
+        FORMATS[name].check_writable()
     if bits is None and name in _STARTS:
         fixed = _start(name, 4.5)
         raise PackweightError(f"{name} is a mix that fits a budget, so it needs bits, such as 4.5; {fixed} does not")

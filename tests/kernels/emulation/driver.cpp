@@ -47,6 +47,7 @@ void run_matrix() {
                 word<int>(),
                 word<int>(),
                 word(),
+                word(),
                 Float(word()),
                 word<int>(),
                 false,

@@ -75,7 +75,8 @@ def add_matrix(script, kind):
     ]
     script.send("matrix", layout.codes, layout.columns, layout.stored_columns, layout.header_bytes, layout.row_bytes)
     script.send(layout.block.size, layout.block.odd_offset, list(SCALE_BITS).index(layout.scales), *shifts)
-    script.send(layout.factor_count, ["f32", "f16", "bf16"].index(layout.rounding), layout.rotation, *sections)
+    script.send(layout.factor_count, layout.scale_bytes // 4 if layout.zero_points else -1)
+    script.send(["f32", "f16", "bf16"].index(layout.rounding), layout.rotation, *sections)
     script.send(layout.shared_words, matrix.rows, torch.empty(0) if matrix.shared is None else matrix.shared)
     script.expect(f"{kind} decoded", weight, 1e-6 if layout.rotation else 0)
     products = [("fast", 1), ("fast", 15), ("exact", 1), ("exact", 23), ("transposed", 5)]

@@ -1,4 +1,4 @@
-"""Folders of safetensors or `.bin` files, dense or quantized by bitsandbytes, ChatGLM, HIGGS or EXL2."""
+"""Folders of safetensors or `.bin` files, dense or quantized. scheme.py lists the ways."""
 
 from packweight.checkpoints.folder.reading import FolderCheckpoint
 

@@ -5,12 +5,13 @@ The modules that define schemes import torch only inside `read` and `write`, so 
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from packweight.checkpoints.folder.files import StoredTensor
 from packweight.errors import PackweightError
+from packweight.formats.layout import Layout
 
 if TYPE_CHECKING:
     import torch
@@ -54,10 +55,15 @@ class Scheme(ABC):
     name: ClassVar[str]
     title: ClassVar[str]  # the ecosystem's name in messages
     formats: ClassVar[tuple[str, ...]] = ()  # those that it writes
+    methods: ClassVar[tuple[str, ...]] = ()  # the values of `quant_method` that announce it
+    needs_config: ClassVar[bool] = False  # it reads a folder only if so announced, and then no other scheme does
     # A layer P is quantized when `P.<marker>` exists. Its `P.<field>` tensors then become the entry `P.weight`.
     marker: ClassVar[str]
     fields: ClassVar[tuple[str, ...]]
-    flags: ClassVar[re.Pattern[str] | None] = None  # tensors that only announce the scheme
+    flags: ClassVar[re.Pattern[str] | None] = None  # tensors that change no weight, and are left out
+    strays: ClassVar[re.Pattern[str] | None] = None  # tensors that would change one, if no layer has claimed them
+    is_out_by_in: ClassVar[bool] = False  # a packed weight is stored so, even if its module holds it transposed
+    adds_zero_biases: ClassVar[bool] = False  # a layer without a bias may be stored with one of zeros
     file_stem: ClassVar[str] = "model"
     has_one_format: ClassVar[bool] = False  # for the whole folder
     holds_any_tensor: ClassVar[bool] = False  # whole and as it is held, whatever its format
@@ -67,10 +73,23 @@ class Scheme(ABC):
     split_layers: ClassVar[tuple[str, ...]] = ()  # fused layers whose projections it reads apart
     llama_names: ClassVar[bool] = False  # it knows GPT-2's layers by Llama's names
     runs_in_transformers: ClassVar[bool] = False  # which replaces each linear layer that the config does not list
+    weightless: ClassVar[tuple[str, ...]] = ()  # the formats whose layers have no `weight` while transformers loads
+    runs_in_diffusers: ClassVar[bool] = False
+    packs_experts: ClassVar[bool] = False  # transformers loads those that it can stack from single packed ones
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config
         self.settings: Mapping[str, Any] = config.get("quantization_config") or {}
+
+    @classmethod
+    def is_declared(cls, settings: Mapping[str, Any]) -> bool:
+        return settings.get("quant_method") in cls.methods
+
+    def check_settings(self) -> None:  # noqa: B027
+        """Refuses the variants that it cannot read. For a declared scheme, this precedes `claim`."""
+
+    def is_stray(self, key: str, dtype: str) -> bool:
+        return bool(self.strays and self.strays.fullmatch(key))
 
     def claim(self, key: str, stored: Mapping[str, StoredTensor]) -> StoredLayer | None:
         """The layer that the stored tensor `key` marks as quantized, if any."""
@@ -92,6 +111,11 @@ class Scheme(ABC):
     @abstractmethod
     def read(self, layer: StoredLayer) -> "Tensor":
         """The untiled weight, in the shape that `describe` gave."""
+
+    @classmethod
+    def holds(cls, layouts: Collection[Layout]) -> bool:
+        """Whether one folder can be written with all of these, given that one has a format of its own."""
+        return True
 
     def write(self, name: str, weight: "PackedTensor") -> dict[str, "Tensor"]:
         """The stored tensors, under their full names, of an untiled weight on the CPU."""

@@ -25,7 +25,8 @@ _FLOAT32_MAX = 3.4028234663852886e38
 
 class Bitsandbytes(Scheme):
     name, title, formats = "bnb", "bitsandbytes", _FORMATS
-    runs_in_transformers = True
+    methods = ("bitsandbytes", "bitsandbytes_4bit")
+    is_out_by_in = runs_in_transformers = runs_in_diffusers = True
     fields = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
     def __init__(self, config: Mapping[str, Any]) -> None:

@@ -17,7 +17,8 @@ _SCALE_SUFFIX = "_scale"
 
 class ChatGlm(Scheme):
     name, title, formats = "chatglm", "ChatGLM", ("int8", "int4")
-    has_one_format = True
+    methods = ("chatglm",)
+    is_out_by_in = has_one_format = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)

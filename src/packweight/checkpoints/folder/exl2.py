@@ -22,6 +22,7 @@ _HEAD = "lm_head"
 
 class Exl2Scheme(Scheme):
     name, title, formats = "exl2", "EXL2", ("exl2",)
+    methods, is_out_by_in = ("exl2",), True
     marker = "q_weight"
     fields = ("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm", "q_perm")
     file_stem = "output"

@@ -1,4 +1,4 @@
-"""Float8 weights with a scale beside each, as ComfyUI and others store them. They are read, and never written."""
+"""Float8 weights with a scale beside each, as ComfyUI and others store them without a config. They are only read."""
 
 import math
 import re
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from packweight.checkpoints.folder.base import Scheme, StoredLayer
 from packweight.checkpoints.folder.files import StoredTensor
 from packweight.errors import PackweightError
-from packweight.formats.layout import Layout
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,10 +52,7 @@ class ScaledFloat8(Scheme):
         return "f8_e4m3" if packs else "f32", weight.shape
 
     def read(self, layer: StoredLayer) -> "Tensor":
-        import torch
-
-        from packweight.formats.matrix import PackedMatrix
-        from packweight.formats.planar import join_rows
+        from packweight.formats.float8 import from_stored
         from packweight.tensor import PackedTensor
 
         weight = layer.fields["weight"].read()
@@ -66,9 +62,9 @@ class ScaledFloat8(Scheme):
         scale = scale.reshape(_scale_shape(weight.shape, scale.shape))
         if self.describe(layer)[0] == "f32":  # no kernel reads it
             return weight.float() * scale
-        layout = Layout("f8_e4m3", "f8_e4m3", weight.shape[-1], scales="f32")
-        rows = join_rows(layout, [scale.expand(*weight.shape[:-1], 1).clone()], weight.view(torch.uint8))
-        return PackedTensor([PackedMatrix(layout, rows)])
+        return PackedTensor(
+            [from_stored("f8_e4m3", weight, scale.expand(*weight.shape[:-1], 1), (1, weight.shape[-1]))]
+        )
 
 
 def _scale_shape(weight: tuple[int, ...], scale: tuple[int, ...]) -> tuple[int, ...]:
@@ -78,7 +74,7 @@ def _scale_shape(weight: tuple[int, ...], scale: tuple[int, ...]) -> tuple[int, 
     shape = (*scale, *(1,) * (len(weight) - len(scale)))
     if len(shape) != len(weight) or shape[-1] != 1 or any(n not in (1, m) for n, m in zip(shape, weight, strict=True)):
         raise PackweightError(
-            f"its scales of shape {list(scale)} are for blocks of its shape {list(weight)}, and only one for the whole "
-            f"weight or one for each row is supported; {_WAY_OUT}"
+            f"its scales of shape {list(scale)} are for blocks of its shape {list(weight)}, and no config gives their "
+            "size; put the checkpoint's config.json beside the file"
         )
     return shape

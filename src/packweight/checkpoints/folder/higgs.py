@@ -30,6 +30,7 @@ _REPAIR = "restore the checkpoint's config.json"
 
 class HiggsScheme(Scheme):
     name, title, formats = "higgs", "HIGGS", ("higgs2", "higgs3", "higgs4", "higgs8")
+    methods, is_out_by_in = ("higgs",), True
     packed_layers = ("Linear",)
     marker = "tables2"
     fields = ("weight", "scales", "tables", "tables2", "num_sms_packed")

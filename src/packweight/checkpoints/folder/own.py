@@ -42,7 +42,10 @@ def check_version(version: Any) -> None:
 
 class OwnScheme(Scheme):
     name, title = METHOD, METHOD
-    holds_any_tensor = True
+    methods, holds_any_tensor = (METHOD,), True
+
+    def check_settings(self) -> None:
+        check_version(self.settings.get("version", VERSION))
 
     def claim(self, key: str, stored: Mapping[str, StoredTensor]) -> StoredLayer | None:
         if stored[key].dtype != "u8" or not (f"{key}.rows.0" in stored or self._is_record(stored[key])):

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from packweight.checkpoints.base import Checkpoint, TensorInfo
 from packweight.checkpoints.folder import own
@@ -12,15 +12,15 @@ from packweight.checkpoints.folder.base import Scheme, StoredLayer
 from packweight.checkpoints.folder.files import StoredTensor, read_file, read_json
 from packweight.checkpoints.folder.padding import crop, true_shape
 from packweight.checkpoints.folder.scheme import SCHEMES
+from packweight.checkpoints.folder.settings import find_settings
 from packweight.checkpoints.folder.shards import weight_files
 from packweight.errors import PackweightError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_KNOWN_METHODS = (None, "bitsandbytes", "bitsandbytes_4bit", "chatglm", "exl2", "higgs", own.METHOD)
 # The last part of a tensor's name that gives away a method that no config declares.
-_FOREIGN_FIELDS = {"qweight": "GPTQ or AWQ", "SCB": "8-bit bitsandbytes", "trellis": "EXL3"}
+_NEEDING_CONFIG = {"qweight": "GPTQ or AWQ", "weight_packed": "compressed-tensors"}
 
 
 class FolderCheckpoint(Checkpoint):
@@ -33,22 +33,20 @@ class FolderCheckpoint(Checkpoint):
         self.path, self._files = Path(path), files
         self.folder = self.path if self.path.is_dir() else self.path.parent
         self.metadata = read_json(self.folder / "config.json")
-        self._check_method()
+        schemes = self._schemes()
         self._plain = self._read_headers()
         self.is_pickled = any(tensor.is_pickled for tensor in self._plain.values())
         self._layers: dict[str, tuple[Scheme, StoredLayer]] = {}
         self.tensors = {}
-        schemes = [scheme(self.metadata) for scheme in SCHEMES.values()]
         stored = dict(self._plain)
         for key, tensor in stored.items():
             if not any(scheme.flags and scheme.flags.fullmatch(key) for scheme in schemes):
                 self.tensors[key] = TensorInfo(tensor.dtype, tensor.shape, tensor.nbytes)
-            if method := _FOREIGN_FIELDS.get(key.rpartition(".")[2]):
-                raise self._unsupported(method)
-        for key in stored:
+        for key in list(self.tensors):
             for scheme in schemes:
                 if layer := scheme.claim(key, stored):
                     self._add_layer(scheme, layer)
+        self._refuse_strays(schemes)
 
     def read(self, name: str) -> "Tensor":
         if name not in self.tensors:
@@ -74,7 +72,12 @@ class FolderCheckpoint(Checkpoint):
 
     def is_out_by_in(self, name: str) -> bool:
         """Whether the entry is [out, in] even if its module holds it transposed."""
-        return name in self._layers and bool(self._layers[name][0].formats)
+        return name in self._layers and self._layers[name][0].is_out_by_in
+
+    def is_filler(self, name: str) -> bool:
+        """Whether the entry is a bias of zeros, which its writer may have added to a layer that has none."""
+        scheme, _ = self._layers.get(name.removesuffix("bias") + "weight", (Scheme, None))
+        return name.endswith(".bias") and scheme.adds_zero_biases and not self.read(name).any()
 
     def refuse_adapter(self) -> None:
         """transformers applies an adapter that lies beside the weights, so the folder is not the weights' model."""
@@ -129,24 +132,43 @@ class FolderCheckpoint(Checkpoint):
         if bias and shape != padded and bias.shape == padded[:1]:
             self.tensors[bias.key] = TensorInfo(bias.dtype, shape[:1], bias.nbytes)
 
-    def _check_method(self) -> None:
-        settings: Any = self.metadata.get("quantization_config") or {}
-        if not isinstance(settings, Mapping):
-            raise PackweightError(f"{self.folder / 'config.json'}: quantization_config should be an object; repair it")
-        if settings.get("load_in_8bit"):
-            raise self._unsupported("8-bit bitsandbytes")
-        if settings.get("quant_method") not in _KNOWN_METHODS:
-            raise self._unsupported(str(settings["quant_method"]))
-        if settings.get("quant_method") == own.METHOD:
+    def _schemes(self) -> list[Scheme]:
+        """Those that may have layers here."""
+        settings = find_settings(self.folder, self.metadata)
+        schemes = [scheme({**self.metadata, "quantization_config": settings}) for scheme in SCHEMES.values()]
+        declared = [scheme for scheme in schemes if scheme.is_declared(settings)]
+        if not declared and settings.get("quant_method") is not None:
+            raise self._unsupported(f"{settings['quant_method']!s:.80}")
+        for scheme in declared:
             try:
-                own.check_version(settings.get("version", own.VERSION))
+                scheme.check_settings()
             except PackweightError as error:
-                raise PackweightError(f"{self.path}: {error}") from error
+                raise PackweightError(f"{self.path} ({scheme.title}): {error}") from error
+        alone = [scheme for scheme in declared if scheme.needs_config]
+        return alone or [scheme for scheme in schemes if not scheme.needs_config]
+
+    def _refuse_strays(self, schemes: list[Scheme]) -> None:
+        for key, tensor in self._plain.items():
+            field = key.rpartition(".")[2]
+            if field == "trellis":
+                raise self._unsupported("EXL3")
+            if field in _NEEDING_CONFIG:
+                raise PackweightError(
+                    f"{self.path} looks quantized with {_NEEDING_CONFIG[field]}, as it has {key!r}, but its config "
+                    "does not say so; put the checkpoint's own config files beside it"
+                )
+            for scheme in schemes:
+                if key in self.tensors and scheme.is_stray(key, tensor.dtype):
+                    raise PackweightError(
+                        f"{tensor.file}: tensor {key!r} belongs to no whole {scheme.title} layer, and cannot be left "
+                        "out; the checkpoint is incomplete, or of a variant that is not supported"
+                    )
 
     def _unsupported(self, method: str) -> PackweightError:
+        titles = ", ".join(scheme.title for scheme in SCHEMES.values() if scheme.methods)
         return PackweightError(
-            f"{self.path} is quantized with {method}, which is not supported; use a GGUF, 4-bit bitsandbytes, ChatGLM, "
-            "HIGGS or EXL2 copy of the model, or make one from the original with `packweight quantize`"
+            f"{self.path} is quantized with {method}, which is not supported; use a copy of the model in one of these: "
+            f"GGUF, {titles}. `packweight quantize` makes one from the original"
         )
 
     @contextlib.contextmanager

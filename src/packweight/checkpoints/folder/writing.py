@@ -24,7 +24,7 @@ from packweight.tensor import PackedTensor
 from packweight.tensor.parts import arrange
 
 SHARD_BYTES = 4 << 30
-_QUANTIZATION_KEYS = ("quantization_config", "quantization_bit", "quantization_embeddings")
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization_bit", "quantization_embeddings")
 _FOREIGN_METHODS = ("chatglm", "exl2", own.METHOD)  # transformers opens these only through our quantizer
 
 
@@ -53,6 +53,8 @@ class FolderWriter:
             config = read_json(output.target / "config.json")
             output.edited |= {"config.json"} if holds_model_config(output.target) else set()
         self.config = {key: value for key, value in config.items() if key not in _QUANTIZATION_KEYS}
+        if isinstance(text := self.config.get("text_config"), Mapping):
+            self.config["text_config"] = {key: value for key, value in text.items() if key not in _QUANTIZATION_KEYS}
         self.biased: set[str] = set()  # the layers with a bias, which the caller knows ahead of the tensors
         # A caller with a model may list, by the names that its runtime gives them, the layers that stay dense.
         self.dense_layers: list[str] | None = None
@@ -78,6 +80,10 @@ class FolderWriter:
             self.add(name, tensor)
         self.finish()
 
+    def note_obstacle(self, layer: str, obstacle: str) -> None:
+        """For the warning that a packed layer is stored dense."""
+        self._obstacles[layer] = obstacle
+
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         (self.folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
@@ -98,7 +104,7 @@ class FolderWriter:
         weight = weight.with_parts([arrange(part, tiled=False) for part in weight.parts])
         obstacle = obstacle or scheme.obstacle(name, weight, layer in self.biased)
         if obstacle and not self._storage.extended:
-            self._obstacles[layer] = obstacle
+            self.note_obstacle(layer, obstacle)
             self._add(name, tensor.dequantize(), None)
         else:
             self.packed.add(layer)
@@ -109,7 +115,10 @@ class FolderWriter:
         for part in () if self._storage.own_layout else weight.parts:
             format = part.layout.format
             if format not in SCHEME_OF_FORMAT:
-                raise PackweightError(f"{format} is a GGUF type; save a model with only such types to a .gguf file")
+                raise PackweightError(
+                    f"{format} is a GGUF type; save a model with only such types to a .gguf file, "
+                    "or to a folder for packweight alone with its `save_pretrained`"
+                )
             wanted = SCHEMES[SCHEME_OF_FORMAT[format]]
             self._scheme = self._scheme or wanted(self.config)
             if not isinstance(self._scheme, wanted):

@@ -154,7 +154,7 @@ class GGUFWriter:
 def _stored_packed(name: str, weight: PackedTensor) -> list[_Stored]:
     layouts = [replace(part.layout, tiled=False) for part in weight.parts]
     layout = layouts[0]
-    if any(each.codes not in FILE_BLOCKS for each in layouts):
+    if any(each.codes not in FILE_BLOCKS or each.format == "fp8" for each in layouts):
         raise PackweightError(f"{weight.format} is not a GGUF type; save to a folder, or quantize to a GGUF type")
     if weight.transposed or layout.ordered or len(set(layouts)) > 1:
         found = "transposed" if weight.transposed else "reordered" if layout.ordered else weight.format
@@ -163,9 +163,9 @@ def _stored_packed(name: str, weight: PackedTensor) -> list[_Stored]:
             "quantize it again with pw.quantize(w.dequantize(), format)"
         )
     shape = joined_shape(weight.parts)
-    if math.prod(shape) != weight.numel():
-        raise PackweightError("it ends inside a packed row; quantize it again")
     block, start = FILE_BLOCKS[layout.codes], layout.header_bytes
+    if math.prod(shape) != weight.numel() or layout.columns % block.values:
+        raise PackweightError("it ends inside a packed row or block; quantize it again")
 
     @functools.cache
     def rows() -> Tensor:
@@ -182,7 +182,7 @@ def _stored_packed(name: str, weight: PackedTensor) -> list[_Stored]:
                 "GGUF holds one scale for each matrix, beside a name that ends in .weight; dequantize this one, or "
                 "quantize it to another format"
             )
-        return values[:, 0]
+        return 1 / values[:, 0] if layout.scales == "divisor" else values[:, 0]
 
     stored = [_Stored(name, layout.codes, tuple(weight.shape) if weight.shape[-1:] == shape[-1:] else shape, codes)]
     if start:

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from packweight.errors import PackweightError
-from packweight.formats import planar
+from packweight.formats import bit_strings, planar
 from packweight.formats.blocks import UINT_WIDTHS
-from packweight.formats.exl2 import words
 from packweight.formats.exl2.groups import Group, assemble, layout_of, recover_groups, run_blocks
 from packweight.formats.matrix import PackedMatrix
 
@@ -44,7 +43,7 @@ def from_stored(stored: Stored, outputs: int) -> PackedMatrix:
     if padding.any():  # they scale only zeros, but saving gives them back
         kept = padding[:1, :1] if (padding == padding[0, 0]).all() else padding
         layout = replace(layout, origin=json.dumps({"padding_scales": kept.tolist()}, separators=(",", ":")))
-    codes = words.to_planes(q_weight[:, :outputs], run_blocks(groups))
+    codes = bit_strings.to_planes(q_weight[:, :outputs], run_blocks(groups))
     return assemble(layout, groups, codes, scale_codes[:outputs], stored.q_scale_max, order)
 
 
@@ -69,7 +68,7 @@ def to_stored(matrix: PackedMatrix) -> Stored:
     edges = [0, *itertools.accumulate(group.bits * group.size // 32 for group in groups)]
     table = [(group.bits, start) for group, start in zip(groups, edges[:-1], strict=True)]
     return Stored(
-        words.from_planes(codes, runs)[: edges[-1]],
+        bit_strings.from_planes(codes, runs)[: edges[-1]],
         planar.pack_nibbles(scale_codes.T).flatten().view(torch.int32).view(len(groups), -1),
         scale_max,
         codes.new_tensor(table, dtype=torch.int16).flatten(),

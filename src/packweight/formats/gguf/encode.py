@@ -7,24 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from packweight.errors import PackweightError
-from packweight.formats.blocks import FLOAT_BLOCKS, GGUF_BLOCKS
+from packweight.formats.blocks import FLOAT_BLOCKS
 from packweight.formats.decode import STORED_FLOATS
 from packweight.formats.feedback import Calibration, row_runs
-from packweight.formats.gguf.search import WRITABLE_TYPES, calibrated_blocks, column_weights, nearest_blocks
+from packweight.formats.gguf.search import calibrated_blocks, column_weights, nearest_blocks
 from packweight.formats.host import on_cpu
 from packweight.formats.layout import Layout
 from packweight.formats.matrix import PackedMatrix
 
 # Rows are widened to float32 this many values at a time, which bounds memory and lets an interrupt through.
 _SLAB_VALUES = 1 << 21
-
-
-def check_writable(name: str) -> None:
-    if name in GGUF_BLOCKS and name not in WRITABLE_TYPES:
-        raise PackweightError(
-            f"packweight only reads {name} and cannot write it; the GGUF types that it writes are "
-            + ", ".join(WRITABLE_TYPES)
-        )
 
 
 @on_cpu()
@@ -35,7 +27,6 @@ def encode(
 
     `importance` weights the error of each column: [columns], or [experts, columns] for a stack.
     """
-    check_writable(name)
     layout = Layout(name, name, weight.shape[-1])
     if name in FLOAT_BLOCKS:
         return PackedMatrix(layout, _float_rows(weight, layout))

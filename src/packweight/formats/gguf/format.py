@@ -26,6 +26,7 @@ class GGUFFormat(Format):
     encoder = encode
     in_gguf = True
     budget = "gguf"
+    alternatives = f"the GGUF types that it writes are {', '.join(WRITABLE_TYPES)}"
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -35,10 +35,10 @@ def mxfp4(blocks: Tensor) -> Tensor:
     return scale * _levels(FP4_LEVELS, qs, span=16)
 
 
-def nvfp4(blocks: Tensor) -> Tensor:
+def nvfp4(blocks: Tensor, divisors: Tensor | float = 1.0) -> Tensor:
     d, qs = fields(blocks, d=4, qs=32)
     # Unsigned E4M3, whose NaN counts as zero.
     exponent, mantissa = (d >> 3 & 15).int(), d & 7
     steps = torch.where(exponent == 0, 2 * mantissa, (mantissa + 8).int() << exponent)
     scales = torch.where(d == 0x7F, 0, steps).float() * 2**-11
-    return spread(scales, 16) * _levels(FP4_LEVELS, qs, span=8)
+    return spread(scales / divisors, 16) * _levels(FP4_LEVELS, qs, span=8)

@@ -56,13 +56,14 @@ def _code_dot(codes: tl.tuple, zero: tensor, x: tl.tuple, START: constexpr, STOP
 @triton.jit
 def _scaled_once(decoded: tl.tuple, x: tl.tuple, SPAN: constexpr) -> tensor:
     """The product of a span and x, with scales and offsets applied to sums and not to each weight."""
-    codes, zero, scales, offsets, header = decoded
+    codes, zeros, scales, offsets, header = decoded
     GROUPS: constexpr = max(len(scales), len(header), 1)
     total = tl.zeros_like(x[0])
     for group in tl.static_range(GROUPS):
         if len(codes) == SPAN:
             part = _dot(codes, x, group * SPAN // GROUPS, (group + 1) * SPAN // GROUPS)
         else:
+            zero = zeros[group * len(zeros) // GROUPS]
             part, x_sum = _code_dot(codes, zero, x, group * SPAN // GROUPS, (group + 1) * SPAN // GROUPS)
         if len(scales) > 0:
             part *= scales[group * len(scales) // GROUPS]

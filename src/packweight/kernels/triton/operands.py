@@ -31,7 +31,7 @@ class WeightArguments(NamedTuple):
     spans: Any  # in a row
     row_bytes: Any
     header_bytes: Any
-    scale_codes_at: Any  # byte of a nested header
+    byte_codes_at: Any  # where a header's nested scales or zero points start
     shared_words: Any  # from one expert to the next
     scale_table_at: Any  # word where the nested map or the step units start
     runs_at: Any
@@ -47,6 +47,7 @@ class Form:
     scales: str
     scale_step: int
     nested_step: int
+    zero_points: bool
     rounding: str
     exact: bool  # every weight is decoded to the reference's bits
     levels: int  # values of the matrix's table, if it is to be rounded
@@ -96,6 +97,7 @@ def _describe(layout: Layout, exact: bool, whole_tiles: bool, alignment: int) ->
         scales=layout.scales,
         scale_step=layout.scale_step or MAX_COLUMNS,
         nested_step=layout.nested_step or MAX_COLUMNS,
+        zero_points=layout.zero_points,
         rounding=layout.rounding if layout.scales != "none" else "f32",
         exact=exact,
         levels=0 if exact else layout.sections.get("table", slice(0)).stop,
@@ -108,7 +110,7 @@ def _describe(layout: Layout, exact: bool, whole_tiles: bool, alignment: int) ->
         layout.stored_columns // span,
         layout.row_bytes,
         layout.header_bytes,
-        4 * (1 + layout.factor_count) if layout.scales == "nested" else 0,
+        4 * (1 + layout.factor_count) if layout.scales == "nested" else layout.scale_bytes * layout.zero_points,
         0 if layout.codes in _GRIDS else layout.shared_words,
         starts.get("nested_map", starts.get("step_units", 0)),
         starts.get("runs", 0),

@@ -75,7 +75,7 @@ def _steps(zero: tensor, scale: tensor, DTYPE: constexpr) -> tl.tuple:
 @triton.jit
 def scaled_pairs(decoded: tl.tuple, DTYPE: constexpr) -> tl.tuple:
     """The weights of a span of integer codes, with scales and offsets rounded to DTYPE."""
-    codes, zero, scales, offsets, header = decoded
+    codes, zeros, scales, offsets, header = decoded
     GROUPS: constexpr = max(len(scales), len(header))
     TOP: constexpr = 0 if DTYPE.is_bf16() else 0x64
     values: tl.tuple = ()
@@ -83,7 +83,7 @@ def scaled_pairs(decoded: tl.tuple, DTYPE: constexpr) -> tl.tuple:
         scale = scales[group * len(scales) // GROUPS] if len(scales) > 0 else 1.0
         if len(header) > 0:
             scale *= header[group * len(header) // GROUPS]
-        unit, centre, rest = _steps(zero, scale, DTYPE)
+        unit, centre, rest = _steps(zeros[group * len(zeros) // GROUPS], scale, DTYPE)
         offset = _twice(offsets[group] if len(offsets) > 0 else 0.0, DTYPE)
         for i in tl.static_range(2 * group * len(codes) // GROUPS, 2 * (group + 1) * len(codes) // GROUPS):
             # With the operands the other way round, the assembler reloads the selector before most uses.

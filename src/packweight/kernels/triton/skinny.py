@@ -147,7 +147,7 @@ def _either(condition: tensor, this: WeightArguments, that: WeightArguments) -> 
         tl.where(condition, this.spans, that.spans),
         tl.where(condition, this.row_bytes, that.row_bytes),
         tl.where(condition, this.header_bytes, that.header_bytes),
-        tl.where(condition, this.scale_codes_at, that.scale_codes_at),
+        tl.where(condition, this.byte_codes_at, that.byte_codes_at),
         tl.where(condition, this.shared_words, that.shared_words),
         tl.where(condition, this.scale_table_at, that.scale_table_at),
         tl.where(condition, this.runs_at, that.runs_at),

@@ -32,14 +32,14 @@ def find_rows(weight: WeightArguments, expert: tensor, row: tensor, FORM: conste
 
 @triton.jit
 def _header_scale(weight: WeightArguments, row: Cursor, shared: tensor, index: tensor, FORM: constexpr) -> tensor:
-    if FORM.scales == "f32":
+    if FORM.scales == "f32" or FORM.scales == "divisor":
         scale = single(word(row, 4 * index))
     elif FORM.scales == "f16":
         scale = half(element(row, 0, index, 16))
     elif FORM.scales == "bf16":
         scale = single(element(row, 0, index, 16) << 16)
     elif FORM.scales == "nested":
-        code = element(row, weight.scale_codes_at, index, 8) & 255
+        code = element(row, weight.byte_codes_at, index, 8) & 255
         factor = single(word(row, 4 + 4 * (index // (FORM.nested_step // FORM.scale_step))))
         scale = table_entry(shared + weight.scale_table_at, code) * factor + single(word(row, 0))
     else:
@@ -62,14 +62,26 @@ def decode_blocks(
 def add_header(
     blocks: tl.tuple, weight: WeightArguments, tables: Tables, row: Cursor, span: tensor, FORM: constexpr
 ) -> tl.tuple:
-    """The results of decode_blocks, and the header's scales."""
+    """The results of decode_blocks, and the header's scales. `zero` becomes a tuple that divides the span."""
     codes, zero, scales, offsets = blocks
     span = tl.minimum(span, weight.spans - 1)
     header: tl.tuple = ()
-    if FORM.scales != "none":
+    zeros: tl.tuple = ()
+    if FORM.scales == "divisor":
+        divisor = _header_scale(weight, row, tables.shared, 0, FORM)
+        if FORM.exact:
+            scales = [tl.div_rn(scale, divisor) for scale in scales]
+        else:
+            header = (1 / divisor,)
+    elif FORM.scales != "none":
         for column in tl.static_range(0, constexpr(FORM.span), constexpr(FORM.scale_step)):
-            header += (_header_scale(weight, row, tables.shared, (span * FORM.span + column) // FORM.scale_step, FORM),)
-    return codes, zero, scales, offsets, header
+            index = (span * FORM.span + column) // FORM.scale_step
+            header += (_header_scale(weight, row, tables.shared, index, FORM),)
+            if FORM.zero_points:
+                zeros += (byte_as_float(element(row, weight.byte_codes_at, index, 8), 0, 0.0),)
+    if not FORM.zero_points:
+        zeros = (zero,)
+    return codes, zeros, scales, offsets, header
 
 
 @triton.jit
@@ -82,9 +94,10 @@ def decode_spans(
 @triton.jit
 def span_values(decoded: tl.tuple, FORM: constexpr) -> tl.tuple:
     """The float32 weights of decode_spans, one tensor for each column of a span."""
-    codes, zero, scales, offsets, header = decoded
+    codes, zeros, scales, offsets, header = decoded
     values: tl.tuple = ()
     for i in tl.static_range(constexpr(FORM.span)):
+        zero = zeros[i * len(zeros) // FORM.span]
         value = codes[i] if len(codes) == FORM.span else byte_as_float(codes[i // 4], i % 4, zero)
         if len(offsets) > 0:
             value = tl.fma(value, scales[i * len(scales) // FORM.span], offsets[i * len(offsets) // FORM.span])

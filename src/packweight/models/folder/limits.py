@@ -1,6 +1,7 @@
 """The weights that a format's own runtime cannot load packed."""
 
 import ast
+import copy
 import functools
 import inspect
 import re
@@ -8,6 +9,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from packweight import upstream
@@ -19,7 +21,7 @@ def kept_dense(model: Any, format: str) -> set[str]:
     """Parameter names. `model` is any module, and may be on the meta device."""
     if format not in SCHEME_OF_FORMAT or not SCHEMES[SCHEME_OF_FORMAT[format]].runs_in_transformers:
         return set()
-    layers = unreplaced_layers(model)
+    layers = unreplaced_layers(model, format)
     # Falcon's blocks have no plain linear layer. It can still be packed in memory, and saving says what that costs.
     in_blocks = {name for name in _linear_layers(model) if re.search(r"\.\d+\.", name)}
     layers -= in_blocks if in_blocks <= layers else set()
@@ -27,8 +29,8 @@ def kept_dense(model: Any, format: str) -> set[str]:
     return {name for name in names if name.rpartition(".")[0].removesuffix(".base_layer") in layers}
 
 
-def unreplaced_layers(model: Any) -> set[str]:
-    """The linear layers that transformers does not replace with bitsandbytes', or cannot run once it has."""
+def unreplaced_layers(model: Any, format: str) -> set[str]:
+    """The linear layers that transformers does not replace with quantized ones, or cannot run once it has."""
     layers, listed = _linear_layers(model), list(upstream.kept_in_float32(model))
     if not hasattr(model, "all_tied_weights_keys"):
         return {name for name in layers if any(f".{module}." in f".{name}." for module in listed)}
@@ -42,6 +44,8 @@ def unreplaced_layers(model: Any) -> set[str]:
         or "weight" in name  # transformers finds a layer's scales by the first "weight" in their names
     }
     found |= {name for name in _read_directly(model, layers) if name in layers}
+    if format in SCHEMES[SCHEME_OF_FORMAT[format]].weightless:
+        found |= _read_while_loading(model) & layers.keys()
     for group in tied_names(model, find_places(model)):
         tied = {name.removesuffix(".weight") for name in group}
         if tied & found or tied - layers.keys():
@@ -52,6 +56,29 @@ def unreplaced_layers(model: Any) -> set[str]:
 def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     modules = model.named_modules(remove_duplicate=False)
     return {name: each for name, each in modules if isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D"}
+
+
+def _read_while_loading(model: Any) -> set[str]:
+    """The linear layers whose `weight` the model's own initialisation needs. Loading runs that, whatever is stored."""
+    if not type(model).__module__.startswith("transformers."):  # nothing tells how to build another one
+        return set()
+    with torch.device("meta"):
+        empty = type(model)(copy.deepcopy(model.config))
+    hidden = {layer: (name, layer.weight) for name, layer in empty.named_modules() if type(layer) is nn.Linear}
+    for layer in hidden:
+        del layer.weight
+    found: set[str] = set()
+    while True:
+        try:
+            with torch.device("meta"):
+                empty.initialize_weights()
+            return found
+        except AttributeError as error:
+            owner: Any = error.obj
+            if error.name != "weight" or owner not in hidden:
+                raise
+            name, owner.weight = hidden.pop(owner)
+            found.add(name)
 
 
 def _read_directly(model: Any, layers: Iterable[str]) -> Iterator[str]:

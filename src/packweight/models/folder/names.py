@@ -95,7 +95,7 @@ class Skeleton:
         return down[-1] != down[-2] and down[-1] == self.config.get_text_config().hidden_size
 
     def becomes_linear_layers(self, name: str) -> bool:
-        """Whether transformers, under bitsandbytes, replaces this stack with a list of ordinary MLPs."""
+        """Whether transformers, under a quantizer, replaces this stack with a list of ordinary MLPs."""
         return type(self.module(name)).__name__ == "Llama4TextExperts"
 
     def split_sizes(self, rows: int, count: int) -> list[int]:

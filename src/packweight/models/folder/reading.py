@@ -104,7 +104,8 @@ class _Reader:
             if (found := find(name))
         }
         used = {stored for source in self.sources.values() for stored in source.stored}
-        self.unused = {stored: name for stored, name in self.names.items() if stored not in used}
+        unused = (stored for stored in self.names if stored not in used and not checkpoint.is_filler(stored))
+        self.unused = {stored: self.names[stored] for stored in unused}
         self.wanted = skeleton
         self._fill_ties()
 

@@ -48,6 +48,7 @@ class ModelWriter:
         self._skeleton, self._generation_config = Skeleton(config), generation_config
         self._scheme = SCHEMES[SCHEME_OF_FORMAT[format]] if format in SCHEME_OF_FORMAT else Scheme
         self._scheme, self._reopens = OwnScheme if storage.own_layout else self._scheme, storage.reopens
+        self._is_extended = storage.extended
         self._stored = self._skeleton.rules.write(self._skeleton.shapes)
         self._chatglm = from_glm(config.to_dict()) if self._scheme is ChatGlm else None
         self._attention: dict[str, dict[int, Tensor]] = {}
@@ -57,7 +58,8 @@ class ModelWriter:
         settings = self._chatglm or json.loads(config.to_json_string())
         self._writer = writer = FolderWriter(output, pieces, settings, storage)
         writer.biased = {layer(name) for name in names if name.endswith(".bias")}
-        self._unreplaced = unreplaced_layers(self._skeleton.model) if self._scheme.runs_in_transformers else set()
+        is_limited = format and self._scheme.runs_in_transformers
+        self._unreplaced = unreplaced_layers(self._skeleton.model, str(format)) if is_limited else set()
         # Each layer's weight as the runtime's model names it, with the one that is stored for it.
         self._matrices = {copy: source for copy, source in self._skeleton.tied.items() if copy.endswith(".weight")}
         self._packed_stacks: list[str] = []
@@ -70,11 +72,15 @@ class ModelWriter:
             self._add_chatglm(name, tensor, self._chatglm)
             return
         obstacle = self._obstacle(name, tensor) if isinstance(tensor, PackedTensor) else None
+        if obstacle and self._skeleton.is_stack(name) and not self._is_extended:  # dense experts have other names
+            self._writer.note_obstacle(self._stored_name(name), obstacle)
+            tensor, obstacle = tensor.dequantize(), None
         for piece, value in self._pieces(name, tensor):
             self._writer.add(self._stored_name(piece), value, obstacle)
             if value.dim() == 2 and piece.endswith(".weight"):
                 self._matrices[piece] = piece
-        if self._scheme.runs_in_transformers and isinstance(tensor, PackedTensor) and self._skeleton.is_stack(name):
+        is_packed_stack = isinstance(tensor, PackedTensor) and self._skeleton.is_stack(name)
+        if is_packed_stack and self._scheme.runs_in_transformers and not self._scheme.packs_experts:
             self._packed_stacks.append(name)
             # Under names that it knows, transformers fails by itself. Under others, it would run on random experts.
             self._writer.is_ours_alone |= self._reopens or (piece != name and self._known_split(name) is None)
@@ -103,7 +109,12 @@ class ModelWriter:
                 "quantize the model with `pw.quantize_model`"
             )
         if name.removesuffix(".weight") in self._unreplaced:
-            return "transformers cannot run it in 4 bits"
+            return "transformers cannot run it packed"
+        if self._scheme.packs_experts and skeleton.is_stack(name) and not skeleton.becomes_linear_layers(name):
+            if self._known_split(name) is None:
+                return "transformers does not load these experts one by one"
+            if any(part.layout.zero_points for part in weight.parts):
+                return "transformers loads no experts with zero points"
         classes = {cls.__name__ for cls in type(skeleton.module(name)).__mro__}
         allowed = self._scheme.packed_layers
         if allowed and classes.isdisjoint(allowed) and not skeleton.is_stack(name):
@@ -134,7 +145,9 @@ class ModelWriter:
             return ways[0] if ways and name.split(".")[-2] in scheme.split_layers else None
         known = self._known_split(name)
         if not isinstance(tensor, PackedTensor):
-            return ways[0] if scheme.runs_in_transformers and skeleton.becomes_linear_layers(name) else known
+            if scheme.runs_in_transformers and skeleton.becomes_linear_layers(name):
+                return ways[0]
+            return None if scheme.packs_experts else known  # transformers would take single experts for packed ones
         if tensor.transposed != ways[0].transposed:  # packed along the parameter's own last dimension
             return None
         if ways[0].transposed or scheme.packed_layers:

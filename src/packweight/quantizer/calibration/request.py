@@ -75,7 +75,7 @@ def choose_request(
             raise PackweightError(f"a number of calibration tokens needs a calibration: a text file, or {SELF!r}")
         return None
     if not recipe.format.takes_calibration:
-        raise PackweightError(f"{recipe.name} takes no calibration; GGUF's block types, HIGGS and exl2 do")
+        raise PackweightError(f"{recipe.name} takes no calibration; GGUF's block types, HIGGS, exl2 and w4a16 do")
     if has_importance:
         raise PackweightError("give an importance matrix or a calibration, not both: calibration includes it")
     if not _is_language_model(model):

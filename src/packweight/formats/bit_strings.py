@@ -1,7 +1,7 @@
-"""Between EXL2's bit strings and bit planes.
+"""Codes as EXL2, GPTQ and compressed-tensors store them: code i starts at bit i * b of a string of int32 words.
 
-In both forms, 32 codes of b bits fill b words, so converting only moves bits among the words of a block. Each move is
-done for many blocks and outputs at once, and no code is ever unpacked.
+The strings run down the columns of a tensor [words, out]. As in bit planes, 32 codes of b bits fill b words, so
+converting only moves bits among the words of a block. Each move is done for many blocks and outputs at once.
 """
 
 import functools
@@ -9,15 +9,48 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from packweight.formats import planar
+from packweight.formats import nibbles, planar
 from packweight.formats.blocks import UINT_WIDTHS
+from packweight.formats.layout import ceil_div
 
 _CHUNK_WORDS = 1 << 16
 
 # From which word, to which word, how far up, and which bits of the target.
 Moves = list[tuple[int, int, int, int]]
+
+
+def unpack(words: Tensor, bits: int, starts: Tensor) -> Tensor:
+    """uint8 [codes, out]: the codes that start at these bits."""
+    words, codes = words.contiguous(), words.new_empty(len(starts), words.shape[1], dtype=torch.uint8)
+    for piece in nibbles.pieces(len(starts), words.shape[1], words.device):
+        index, shift = starts[piece] // 32, (starts[piece, None] % 32).int()
+        fields = words.index_select(0, index) >> shift
+        if 32 % bits:  # a code may go on in the next word
+            low_bits = (32 - shift).clamp_(max=bits)
+            following = words.index_select(0, (index + 1).clamp_(max=len(words) - 1))
+            fields = fields & (1 << low_bits) - 1 | following << low_bits
+        codes[piece] = fields.bitwise_and_(2**bits - 1)
+    return codes
+
+
+def unpack_all(words: Tensor, bits: int, count: int) -> Tensor:
+    return unpack(words, bits, bits * torch.arange(count, device=words.device))
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """int32 [words, out] from uint8 [codes, out]. The last word is filled with zeros."""
+    blocks = F.pad(codes, (0, 0, 0, -len(codes) % 32)).unflatten(0, (-1, 32))
+    words = codes.new_zeros(len(blocks), bits, codes.shape[1], dtype=torch.int32)
+    for piece in nibbles.pieces(len(blocks), 4 * codes.shape[1], codes.device):
+        for place, field in enumerate(blocks[piece].unbind(1)):
+            word, shift = divmod(place * bits, 32)
+            words[piece, word].bitwise_or_(field.int() << shift)
+            if shift + bits > 32:
+                words[piece, word + 1].bitwise_or_(field >> 32 - shift)
+    return words.flatten(0, 1)[: ceil_div(len(codes) * bits, 32)]
 
 
 @functools.cache
