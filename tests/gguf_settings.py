@@ -93,6 +93,7 @@ TINY = {
     "granitemoeshared": _DECODER | _LOCAL_EXPERTS | {"shared_intermediate_size": 64},
     "granitemoehybrid": _MAMBA | _LOCAL_EXPERTS | {
         "layer_types": ["mamba", "attention"], "shared_intermediate_size": 64, "attention_multiplier": 0.2,
+        "position_embedding_type": "rope", "mamba_n_groups": 1,
     },
     "nemotron_h": {key: value for key, value in _HEADS.items() if key != "num_hidden_layers"} | _GROUPED | {
         "hybrid_override_pattern": "M*E", "mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2,

@@ -173,7 +173,7 @@ def test_what_the_class_cannot_follow_is_refused_by_name(name, key, value, tmp_p
 DENSE_GRANITE = {"num_local_experts": 0, "num_experts_per_tok": 0}
 DEEP = {"num_hidden_layers": 64, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 KINDS = {
-    "Granite 4 without experts": ("granitemoehybrid", DENSE_GRANITE),
+    "Granite 4 without experts": ("granitemoehybrid", DENSE_GRANITE | {"position_embedding_type": "nope"}),
     "Granite 4 without Mamba": (
         "granitemoehybrid",
         DENSE_GRANITE | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},

@@ -203,9 +203,17 @@ def _llama4_keys(header: Header) -> dict[str, Any]:
     return {"attention.rope_pattern": all_but_every(4, header.layers), "attention.causal": None}
 
 
+def _hybrid_limits(header: Header) -> dict[str, bool]:
+    taps = [shape[-1] for name, shape in header.shapes.items() if name.endswith(("conv1d.weight", ".conv.weight"))]
+    has_attention = any(name.endswith("attn_k.weight") for name in header.shapes)
+    return {
+        "both attention and recurrent layers": has_attention and bool(taps),
+        "convolutions over 2 tokens or more": 1 not in taps,
+    }
+
+
 def _mamba_limits(header: Header) -> dict[str, bool]:
-    has_mamba = any(name.endswith("ssm_conv1d.weight") for name in header.shapes)
-    return {"a bias in the convolutions": has_convolution_bias(header) or not has_mamba}
+    return _hybrid_limits(header) | {"a bias in the convolutions": has_convolution_bias(header)}
 
 
 def _granite_hybrid_limits(header: Header) -> dict[str, bool]:
@@ -244,7 +252,9 @@ _QWEN35 = Loader(
     size_limits=_delta_net_limits,
     fixed_keys=lambda header: {"attention.layer_norm_rms_epsilon": 1e-6},
 )
-_LFM2 = replace(_SQUARE, unknown_tensors={r"shortconv.*bias": "conv_bias"} | _DIVISORS | _LONG_ROPE)
+_LFM2 = Loader(
+    {r"shortconv.*bias": "conv_bias"} | _DIVISORS | _LONG_ROPE, size_limits=_all(_square_attention, _hybrid_limits)
+)
 # It has no RoPE, whatever its files say.
 _NEMOTRON = Loader({r"ssm_in\.bias": "use_bias"}, rotates_part=True, size_limits=_mamba_limits)
 _ANYTHING = Loader(unknown_tensors={}, rotates_part=True)

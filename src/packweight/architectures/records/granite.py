@@ -1,5 +1,6 @@
 """Granite, which is Llama with multipliers."""
 
+import inspect
 from typing import Any
 
 from packweight.architectures import rules
@@ -26,7 +27,16 @@ def _read_shared_expert(header: Header, values: Values) -> Values:
     return {"shared_intermediate_size": width}
 
 
+def _normalises_by_group() -> bool:
+    """Not in every version of transformers. The released models have one group."""
+    from transformers.models.granitemoehybrid.modeling_granitemoehybrid import GraniteMoeHybridRMSNormGated
+
+    return "group_size" in inspect.signature(GraniteMoeHybridRMSNormGated).parameters
+
+
 def _read_mamba(header: Header, values: Values) -> Values:
+    if not _normalises_by_group():
+        header.require("ssm.group_count", 1)
     expand, rest = divmod(header.get("ssm.inner_size"), values["hidden_size"])
     if rest:
         raise PackweightError("ssm.inner_size is no multiple of embedding_length, as transformers' model needs")
