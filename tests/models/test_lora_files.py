@@ -97,6 +97,14 @@ def test_a_lora_follows_a_weight_that_the_file_cuts_or_scales(model_type, change
         assert relative_error(outputs(adapted(base, lora)), files.expected) < 1e-4
 
 
+def test_a_file_with_multipliers_in_its_weights_takes_only_peft_adapters_of_its_own(tmp_path):
+    files = Files(tmp_path, random_model("falcon_h1", ssm_in_multiplier=0.8), target_modules=["in_proj"])
+    with pytest.raises(pw.PackweightError, match=r"multipliers.*--base"):
+        adapted(files.gguf, files.adapter)
+    trained = save_trained(pw.from_pretrained(files.gguf), tmp_path / "own", target_modules=["in_proj"])
+    assert relative_error(outputs(adapted(files.gguf, tmp_path / "own")), outputs(trained)) < 1e-4
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_scales_ends_and_token_rows_read_back(kind, tmp_path):
     files = Files(tmp_path, random_model("llama"), **KINDS[kind])

@@ -14,6 +14,9 @@ from packweight.architectures.transforms import Transform, scale_rows
 
 Values = dict[str, Any]
 
+# The attribute that marks the config of a model whose weights have taken up its Multipliers.
+FOLDED = "multipliers_in_weights"
+
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -81,7 +84,7 @@ class Architecture:
 
     def drop_multipliers(self, config: Any) -> None:
         """Makes `config` that of the weights as a file holds them."""
-        config.update(copy.deepcopy(dict(self.multipliers.neutral)) if self.multipliers else {})
+        config.update(copy.deepcopy({**self.multipliers.neutral, FOLDED: True}) if self.multipliers else {})
 
 
 def layer_number(name: str) -> int | None:

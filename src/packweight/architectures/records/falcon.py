@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from packweight.architectures.header import Header
-from packweight.architectures.record import Multipliers, Rule, Values
+from packweight.architectures.record import FOLDED, Multipliers, Rule, Values
 from packweight.architectures.records import mamba
 from packweight.architectures.records.common import DECODER, SILU_DECODER, layer, variant
 
@@ -61,7 +61,7 @@ FALCON_H1 = variant(
         "pre_ff_layernorm.weight": "ffn_norm", "post_attention_layernorm": None,
         **{f"feed_forward.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
     }),
-    keys=mamba.KEYS, defaults={"mamba_norm_before_gate": False},
+    keys=mamba.KEYS, defaults={"mamba_norm_before_gate": False, FOLDED: True},
     rules=(*DECODER.rules, Rule(_read_mamba, lambda config: {"ssm.inner_size": _inner_size(config)})),
     transforms=mamba.transforms_of("mamba", "mamba_n_groups"), multipliers=Multipliers(_NEUTRAL, _row_factors),
 )

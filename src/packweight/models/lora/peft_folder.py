@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from packweight.architectures.record import FOLDED
 from packweight.checkpoints.folder.files import read_file, read_json
 from packweight.checkpoints.selection import ADAPTER_CONFIG
 from packweight.errors import PackweightError
@@ -94,8 +95,20 @@ def _read_config(file: Path) -> Any:
     return config
 
 
+def _check_multipliers(file: Path, trained_on: str, config: Any) -> None:
+    """An adapter of the source model would need its multipliers too, and a GGUF file no longer knows them."""
+    if getattr(config, FOLDED, False) and not (
+        trained_on.lower().endswith(".gguf") or trained_on == config.name_or_path
+    ):
+        raise PackweightError(
+            f"the adapter {file} was not trained on a GGUF file, whose weights include this model's multipliers; "
+            f"convert it first: packweight quantize {file.parent} adapter.gguf --base SOURCE_MODEL"
+        )
+
+
 def _fit(file: Path, config: Any, saved: dict[str, Tensor], model_config: Any) -> FittedFolder:
     peft = import_peft()
+    _check_multipliers(file, str(config.base_model_name_or_path), model_config)
     base, resized = (build_skeleton(copy.deepcopy(model_config)) for _ in range(2))
     shapes = {name: tensor.shape for name, tensor in base.state_dict().items()}
     saved = with_names_of(base, config, saved)
