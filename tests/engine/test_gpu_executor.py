@@ -141,7 +141,10 @@ def test_every_family(family, captured, steps):
 
 @pytest.mark.parametrize(
     ("family", "format"),
-    [("llama", "int4"), ("gpt_oss", "int8"), *([] if INTERPRETED else [("qwen3_moe", "exl2"), ("gemma2", "nf4")])],
+    [
+        *(("llama", "int4"), ("gpt_oss", "int8"), ("llama", "w4a16"), ("qwen3_moe", "fp8")),
+        *([] if INTERPRETED else [("qwen3_moe", "exl2"), ("gemma2", "nf4")]),
+    ],
 )
 def test_with_the_packed_products_in_sixteen_bits(family, format, triton_products):
     """Every expert is chosen, so that rounding changes no choice."""

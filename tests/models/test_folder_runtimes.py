@@ -87,5 +87,9 @@ def test_transformers_never_runs_packed_experts_as_random_ones(model_type, tmp_p
     with pytest.warns(UserWarning, match='skip="experts"'):
         pw.save(model, tmp_path)
     assert packed_formats(pw.from_pretrained(tmp_path)) == packed_formats(model)
-    with pytest.raises((RuntimeError, ValueError)):
-        logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu"))
+    if model_type == "gpt_oss":  # it would not notice the missing experts, so the config sends it to our quantizer
+        opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")
+        assert relative_error(logits(opened), logits(model)) < 1e-5
+    else:
+        with pytest.raises((RuntimeError, ValueError)):
+            logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu"))

@@ -17,7 +17,7 @@ from packweight.cli.output import note, progress
 from packweight.errors import PackweightError
 
 _FORMAT_HELP = (
-    "A GGUF mix or type (q4_k_m, q8_0, iq4_xs, ...), nf4, fp4, int8, int4, higgs2/3/4 or bf16. "
+    "A GGUF mix or type (q4_k_m, q8_0, iq4_xs, ...), w4a16, w8a16, fp8, nf4, fp4, int8, int4, higgs2/3/4 or bf16. "
     "With --bits: gguf, higgs or exl2. For an adapter: f16 (the default), bf16, f32 or q8_0."
 )
 _BASE_HELP = "Where SOURCE is an adapter: its base model, in place of the one that it names."

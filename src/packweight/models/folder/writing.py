@@ -195,7 +195,7 @@ class ModelWriter:
         for stored in self._attention:
             raise PackweightError(f"cannot save tensor {stored!r}: one of q_proj, k_proj and v_proj was not given")
         self._writer.dense_layers = self._dense_layers()
-        if self._packed_stacks and not self._writer.is_ours_alone:
+        if self._packed_stacks and not (self._reopens or self._is_extended):
             warnings.warn(
                 f"transformers has no 4-bit form of experts such as {self._packed_stacks[0]}, so it cannot run "
                 f'{self._writer.path}. packweight can; for transformers, quantize with skip="experts"',
