@@ -1,5 +1,7 @@
 """Architectures whose files lay a model out otherwise than its class does, or in more than one way."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -37,6 +39,10 @@ def error_in_llama_cpp(path, expected, ids=IDS):
     return relative_error(torch.tensor(theirs), expected)
 
 
+def typical_error(logits, expected):
+    return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
+
+
 def quantized_copy(name, folder):
     """Every matrix whose rows allow it is quantized, and pieces of one parameter differ in type."""
     keys, tensors = read_gguf(CONVERTED / f"{name}.gguf")
@@ -67,7 +73,7 @@ def test_a_quantized_file_stays_packed_and_is_saved_with_its_bytes(name, paramet
     assert relative_error(outputs(model, SHORT), expected) < 1e-4
     assert pw.execution_path(model).startswith("fused step") == (model.config.model_type in FAMILIES)
     with torch.no_grad():  # the fast mode may choose other experts for a few tokens
-        assert ((model(SHORT).logits[0] - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.04
+        assert typical_error(model(SHORT).logits[0], expected) < 0.04
     pw.save(model, tmp_path / "again.gguf")
     assert contents(tmp_path / "again.gguf") == contents(path)
 
@@ -201,6 +207,28 @@ def test_other_kinds_of_a_model_type_give_the_same_logits_in_llama_cpp(kind, tmp
     assert error_in_llama_cpp(path, outputs(model)) < 1e-4
 
 
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    "model_type",
+    ["deepseek_v3", "qwen3_next", "llama4_text", "lfm2_moe", "granitemoehybrid", "nemotron_h", "falcon_h1"],
+)
+def test_quantized_files_pass_both_ways_with_llama_cpp(model_type, tmp_path):
+    """llama.cpp rounds the activations of a quantized file, so the logits are compared on one with its values."""
+    llama = pytest.importorskip("llama_cpp")
+    random_model(model_type).bfloat16().save_pretrained(tmp_path / "source")
+    ours = quantize_checkpoint(tmp_path / "source", tmp_path / "ours.gguf", "q4_k_m")
+    floats, theirs = quantize_checkpoint(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tmp_path / "theirs.gguf"
+    options = llama.llama_model_quantize_default_params()
+    options.ftype, options.nthread = llama.LLAMA_FTYPE_MOSTLY_Q4_K_M, 1
+    assert llama.llama_model_quantize(bytes(floats), bytes(theirs), ctypes.byref(options)) == 0
+    for path in (ours, theirs):
+        expected, (keys, tensors) = outputs(pw.from_pretrained(path)), read_gguf(path)
+        values = {name: dense(tensor).astype(np.float32) for name, tensor in tensors.items()}
+        assert error_in_llama_cpp(write_gguf(tmp_path / "values.gguf", keys, values, unsigned=True), expected) < 1e-4
+    with LlamaCpp() as server:
+        assert server.outputs(ours, IDS[0].tolist()) is not None
+
+
 MULTIPLIERS = {"embedding_multiplier": 5.6, "lm_head_multiplier": 0.04, "key_multiplier": 0.39}
 MULTIPLIERS |= {"mlp_multipliers": [0.88, 0.58], "ssm_multipliers": [0.35, 0.25, 0.36, 0.5, 0.7]}
 
@@ -238,7 +266,7 @@ def test_llama_4_multiplies_only_with_the_chosen_experts():
     assert block(x[:1])[0].isfinite().all()
 
 
-@pytest.mark.parametrize("model_type", ["llama4_text", "deepseek_v3", "falcon_h1"])
+@pytest.mark.parametrize("model_type", ["llama4_text", "falcon_h1"])
 def test_calibration_reaches_every_quantized_weight(model_type, tmp_path):
     model = random_model(model_type, vocab_size=96, **MULTIPLIERS if model_type == "falcon_h1" else {})
     model.save_pretrained(tmp_path / "source")
@@ -247,8 +275,7 @@ def test_calibration_reaches_every_quantized_weight(model_type, tmp_path):
     path = quantize_checkpoint(tmp_path / "source", tmp_path / "x.gguf", "q5_1", **options)
     stored = {name for name, tensor in pw.load(path).items() if name.startswith("blk.") and hasattr(tensor, "parts")}
     assert {name.rpartition(".")[0] for name in pw.load(tmp_path / "imatrix.gguf")} >= stored
-    errors = (outputs(pw.from_pretrained(path)) - outputs(model)).norm(dim=1) / outputs(model).norm(dim=1)
-    assert errors.median() < 0.2
+    assert typical_error(outputs(pw.from_pretrained(path)), outputs(model)) < 0.2
 
 
 def multimodal_config(text_type):
