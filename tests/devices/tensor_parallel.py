@@ -23,7 +23,7 @@ def packed_layer(kind, outputs, inputs):
     return layer
 
 
-@check(*((kind, 0) for kind in [*KINDS, "q4_k+exl2"]), ("q4_k", None), ("exl2", None))
+@check(*((kind, 0) for kind in [*KINDS, "q4_k+exl2"] if kind != "gptq_act_order"), ("q4_k", None), ("exl2", None))
 def torch_styles(kind, source_rank):
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 

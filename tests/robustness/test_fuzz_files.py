@@ -111,7 +111,9 @@ def folders(tmp_path_factory):
     eight_bits = tmp_path_factory.mktemp("eight_bits")
     tensors = {"a.weight": torch.ones(8, 40).char(), "a.SCB": torch.ones(8), "a.weight_format": torch.tensor(0).byte()}
     write_folder(eight_bits, tensors, {"quant_method": "bitsandbytes", "load_in_8bit": True})
+    blocks = {"a.weight_blocks": torch.ones(2, 8, 3, 16).byte(), "a.weight_scales": torch.full((2, 8, 3), 127).byte()}
     return {
+        "mxfp4": write_folder(tmp_path_factory.mktemp("mxfp4"), blocks, {"quant_method": "mxfp4"}),
         **{folder.name: folder for folder in GOLDEN},
         "modelopt": modelopt_folder(tmp_path_factory.mktemp("modelopt")),
         "llm_int8": eight_bits,
@@ -161,6 +163,7 @@ def damage_folder(rng, source, target, share_of_configs, one_layer):
         "own",
         "modelopt",
         "llm_int8",
+        "mxfp4",
         *(each.name for each in GOLDEN),
     ],
 )

@@ -58,6 +58,13 @@ def test_odd_shares(kind, columns, ranks):
         assert_holds(torch.load(io.BytesIO(file.getvalue())), expected)
 
 
+def test_act_order_is_split_only_by_outputs():
+    weight, dense = random_weight("gptq_act_order", (32, 512))
+    assert_multiplies(share_of(weight, 0, 1, 2), dense[16:])
+    with pytest.raises(pw.PackweightError, match="scatter its inputs"):
+        share_of(weight, 1, 0, 2)
+
+
 def test_a_share_of_each_experts_inputs():
     stack, dense = random_weight("q8_0", (3, 20, 800))
     x, counts = torch.randn(5, 400, requires_grad=True), torch.tensor([2, 0, 3])
