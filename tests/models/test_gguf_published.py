@@ -35,6 +35,11 @@ OLLAMA_QWEN = {
     "rope.dimension_sections": [2, 1, 1],
     "ssm.v_head_reordered": True,
 }
+OLLAMA_MINISTRAL = dict.fromkeys(("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"))
+OLLAMA_MINISTRAL |= {"rope.scaling_beta": 0.3, "rope.scaling.mscale": 1.0, "rope.scaling.mscale_all_dim": 0.5}
+OLLAMA_MINISTRAL |= {"rope.scaling.beta_fast": 32.0, "rope.scaling.beta_slow": 1.0}
+UNSCALED = {"rope.scaling.type": "default", "rope.scaling.factor": 0.0, "rope.scaling.beta_fast": 0.0}
+LATENT_NAMES = {"latent_down": "latent_in", "latent_up": "latent_out"}
 UNSTATED = dict.fromkeys(("rope.freq_base", "rope.freq_base_swa"))
 
 
@@ -46,6 +51,11 @@ UNSTATED = dict.fromkeys(("rope.freq_base", "rope.freq_base_swa"))
             {"architecture": "gptoss", "keys": {"rope.scaling.type": None}, "renamed": GPTOSS_NAMES},
         ),
         (CONVERTED / "olmo3.gguf", {"architecture": "olmo3"}),
+        (CONVERTED / "ministral3.gguf", {"keys": OLLAMA_MINISTRAL, "tensors": TOWERS}),
+        (CONVERTED / "internlm2.gguf", {"architecture": "mistral3", "keys": UNSCALED}),
+        (CONVERTED / "llama4.gguf", {"keys": {"use_qk_norm": True, "attention.chunk_size": 8192}, "tensors": TOWERS}),
+        (CONVERTED / "lfm2.gguf", {"keys": {"feed_forward_length": 32}, "renamed": {"token_embd_norm": "output_norm"}}),
+        (CONVERTED / "nemotron_h_moe.gguf", {"keys": {"moe_latent_size": None}, "renamed": LATENT_NAMES}),
         (CONVERTED / "qwen35.gguf", {"keys": OLLAMA_QWEN, "tensors": TOWERS, "renamed": {"ssm_dt.bias": "ssm_dt"}}),
         (
             CONVERTED / "gemma4_experts.gguf",

@@ -17,6 +17,8 @@ _TENSOR_NAMES = {
     "qwen35": _QWEN35_NAMES,
     "qwen35moe": _QWEN35_NAMES,
     "gemma4": {r"\.ffn_gate_inp\.per_expert_scale$": ".ffn_down_exps.scale"},
+    "lfm2": {r"^output_norm\.": "token_embd_norm."},
+    "nemotron_h_moe": {r"\.ffn_latent_in\.": ".ffn_latent_down.", r"\.ffn_latent_out\.": ".ffn_latent_up."},
     "gpt-oss": {
         r"\.attn_out\.": ".attn_output.",
         r"\.attn_sinks$": ".attn_sinks.weight",
@@ -47,6 +49,12 @@ def translate(header: Header, metadata: Mapping[str, Any]) -> Header:
     """The text model's header. That of another converter's file stays as it is."""
     if header.architecture == "gemma3" and _is_ollamas_gemma3(header, metadata):
         header = header.with_keys(_gemma3_keys(header) | dict(header.keys))
+    if header.keys.get("rope.scaling.type") in ("", "default"):
+        header = header.with_keys({"rope.scaling.type": "none"})
+    if header.architecture == "mistral3":
+        header = header.with_keys(_mistral3_keys(header) | dict(header.keys))
+    if header.architecture == "lfm2" and (shape := header.shapes.get("blk.0.ffn_up.weight")):
+        header = header.with_keys({"feed_forward_length": shape[0]})  # it states the one before LFM2's formula
     if header.architecture == "gptoss":
         if "blk.0.ffn_gate_up_exps.weight" in header.shapes:
             raise PackweightError("its experts are in a layout that only early versions of Ollama read")
@@ -54,6 +62,20 @@ def translate(header: Header, metadata: Mapping[str, Any]) -> Header:
     architecture = ARCHITECTURE_NAMES.get(header.architecture, header.architecture)
     shapes = {tensor_name(architecture, n): shape for n, shape in header.shapes.items() if not is_of_another_model(n)}
     return replace(header, architecture=architecture, shapes=shapes)
+
+
+def _mistral3_keys(header: Header) -> dict[str, Any]:
+    """Every released model that scales its queries has a YaRN strength of 1."""
+    header.require("rope.scaling.mscale", 1.0)
+    beta = header.get("rope.scaling_beta", None)
+    return {
+        "attention.temperature_scale": beta,
+        "rope.scaling.yarn_log_multiplier": header.get("rope.scaling.mscale_all_dim", None if beta is None else 1.0),
+        **{
+            f"rope.scaling.yarn_{name}": header.get(f"rope.scaling.{name}", 0) or None
+            for name in ("beta_fast", "beta_slow")
+        },
+    }
 
 
 def _is_ollamas_gemma3(header: Header, metadata: Mapping[str, Any]) -> bool:

@@ -22,7 +22,9 @@ def _read_llama4_layers(header: Header, values: Values) -> Values:
     return {
         "no_rope_layers": [*map(int, header.get("attention.rope_pattern", usual)[:layers])],
         "layer_types": ["chunked_attention" if chunked else rules.FULL for chunked in chunks],
-        "use_qk_norm": count != _MAVERICK_EXPERTS,
+        # Only Ollama's files state these two.
+        "use_qk_norm": header.get("use_qk_norm", count != _MAVERICK_EXPERTS),
+        "attention_chunk_size": header.get("attention.chunk_size", 0) or values["attention_chunk_size"],
         "num_local_experts": count,
         "num_experts_per_tok": header.get("expert_used_count", 0),
         "moe_layers": [number for number in range(layers) if f"blk.{number}.ffn_gate_inp.weight" in header.shapes],

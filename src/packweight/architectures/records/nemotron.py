@@ -41,7 +41,9 @@ def _write_layers(config: Any) -> Values:
 _EXPERT_SIZES = Rule(
     lambda header, values: {
         "moe_shared_expert_intermediate_size": rules.rows_of(header, "ffn_up_shexp.weight"),
-        "moe_latent_size": header.get("moe_latent_size", 0) or None,
+        "moe_latent_size": next(
+            (shape[0] for name, shape in header.shapes.items() if name.endswith("ffn_latent_down.weight")), None
+        ),
     },
     lambda config: {
         "expert_shared_feed_forward_length": config.moe_shared_expert_intermediate_size,
