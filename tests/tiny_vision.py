@@ -1,9 +1,12 @@
 """Small random vision-language models with their processors, made by transformers alone."""
 
+import importlib
 import json
+import re
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -127,6 +130,13 @@ _TEMPLATE = (
 QUESTION = "What is this?"
 
 
+@pytest.fixture
+def importable_processor(request):
+    """Gemma 4's needs torchvision in transformers 5.17."""
+    if re.search("gemma_?4", request.node.name):
+        pytest.importorskip("transformers.models.gemma4.processing_gemma4")
+
+
 def tiny_tokenizer(family):
     facts = FAMILIES[family]
     pieces = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
@@ -163,7 +173,9 @@ def stock_processor(family, **changes):
     (processor, settings), (images, image_settings) = FAMILIES[family]["processor"], FAMILIES[family]["images"]
     stock, tokenizer = getattr(transformers, f"{processor}Processor"), tiny_tokenizer(family)
     settings = settings | ({"video_processor": None} if "video_processor" in stock.get_attributes() else {})
-    images = getattr(transformers, f"{images}ImageProcessorPil")(**image_settings | changes)
+    package = {"Qwen2VL": "qwen2_vl"}.get(images, images.lower())
+    module = importlib.import_module(f"transformers.models.{package}.image_processing_pil_{package}")
+    images = getattr(module, f"{images}ImageProcessorPil")(**image_settings | changes)
     with mock.patch.object(stock, "check_argument_for_proper_class"):
         return stock(image_processor=images, tokenizer=tokenizer, chat_template=tokenizer.chat_template, **settings)
 

@@ -10,11 +10,12 @@ from gguf_files import dense, quantized, read_gguf, write_gguf
 from safetensors.torch import load_file
 from support import DATA, relative_error
 from tiny_vision import FAMILIES, inputs_of, last_logits, picture, save_folder, stock_processor, tiny_vision_model
+from tiny_vision import importable_processor as importable_processor
 
 import packweight as pw
 from packweight.quantizer.convert import convert_adapter
 
-pytestmark = pytest.mark.usefixtures("exact")
+pytestmark = pytest.mark.usefixtures("exact", "importable_processor")
 
 FILES = DATA / "gguf" / "vision"
 EXPECTED = load_file(FILES / "expected.safetensors")
@@ -78,7 +79,7 @@ def test_a_quantized_tower_stays_packed(tmp_path):
     assert error_of("qwen2_5_vl", text, mmproj) < 2e-2
 
 
-def test_an_audio_tower_is_passed_over(tmp_path):
+def test_gemma_4s_audio_tower_is_passed_over(tmp_path):
     keys = {"clip.has_audio_encoder": True, "clip.audio.projector_type": "gemma4a"}
     tensors = dict.fromkeys(("a.blk.0.attn_q.weight", "mm.a.input_projection.weight"), np.ones((8, 8), np.float32))
     assert error_of("gemma4", pair("gemma4")[0], edited(pair("gemma4")[1], tmp_path / "x.gguf", keys, tensors)) < 1e-4
@@ -124,7 +125,7 @@ def test_gemma_3_without_its_image_token_or_a_template_for_images(padding, tmp_p
     model = pw.from_pretrained(text, mmproj=mmproj)
     inputs = inputs_of(pw.load_processor(text, mmproj=mmproj), picture("gemma3"))
     assert relative_error(last_logits(model, inputs), EXPECTED["gemma3"][:, :size]) < 1e-4
-    options = {"max_new_tokens": 3, "repetition_penalty": 1.3}
+    options = {"max_new_tokens": 3, "repetition_penalty": 1.3 if padding else 1.0}
     expected = model.generate(**inputs, **options)
     with pw.precision("fast"):
         assert torch.equal(model.generate(**inputs, **options), expected)
@@ -209,6 +210,8 @@ def test_the_tower_inside_a_file_of_ollamas(family, tmp_path):
         ("idefics3", "idefics3", {"clip.vision.block_count": 1}, {}, "Unexpected: 'v.blk.1"),
         ("idefics3", "idefics3", {"clip.vision.image_size": 64}, {}, r"position_embd.weight is \[64, 32\] but"),
         ("idefics3", "idefics3", {"clip.use_gelu": None}, {}, "use_gelu"),
+        ("idefics3", "idefics3", {"clip.vision.image_std": [1.0, 0.0, 1.0]}, {}, "image_std"),
+        ("gemma4", "gemma4", {"clip.vision.projector.scale_factor": 0}, {}, "scale_factor is 0"),
         ("gemma4", "gemma4", {}, {"v.std_scale": None}, "Missing: 'v.std_scale'"),
         ("qwen3_5", "qwen3_5", {"clip.vision.attention.head_count": 3}, {}, "3 heads"),
         ("qwen3_5", "qwen3_5", {"packweight.vision": "["}, {}, "cannot be the vision tower"),

@@ -21,11 +21,12 @@ from tiny_vision import (
     stock_processor,
     tiny_vision_model,
 )
+from tiny_vision import importable_processor as importable_processor
 
 import packweight as pw
 from packweight.quantizer.convert import quantize_checkpoint
 
-pytestmark = pytest.mark.usefixtures("exact")
+pytestmark = pytest.mark.usefixtures("exact", "importable_processor")
 
 FILES = DATA / "gguf" / "vision"
 
@@ -93,6 +94,9 @@ def test_smolvlm_2_is_written_as_the_model_that_it_equals(tmp_path):
     quantize_checkpoint(tmp_path / "source", tmp_path / "x.gguf", "f32")
     assert error_against(model, "idefics3", tmp_path / "x.gguf") < 1e-4
     assert error_against(model, "idefics3", tmp_path / "source") < 1e-4
+    if not transformers.is_torchvision_available():
+        with pytest.raises(pw.PackweightError, match="takes no videos"):
+            pw.load_processor(tmp_path / "source")(text="<video>", videos=[np.zeros((2, 32, 32, 3), np.uint8)])
 
 
 def test_gemma_4_with_sound_and_the_released_configs_spelling(tmp_path):
@@ -111,7 +115,7 @@ def test_gemma_4_with_sound_and_the_released_configs_spelling(tmp_path):
     assert error_against(model, "gemma4", tmp_path / "x.gguf") < 1e-4
 
 
-def test_a_model_without_a_tokenizer_or_limits(tmp_path):
+def test_gemma_4_without_a_tokenizer_or_limits(tmp_path):
     model = tiny_vision_model("gemma4")
     model.model.vision_tower.encoder.layers[0].mlp.up_proj.input_max.fill_(torch.inf)
     model.save_pretrained(tmp_path / "source")
@@ -149,7 +153,7 @@ def test_the_command_replaces_a_tower_only_by_force(tmp_path):
         quantize_checkpoint(source, tmp_path / "x.gguf", "q8_0", calibration=_as_text(tower), force=True)
     assert files_in(tmp_path).keys() == {"mmproj-x.gguf"}
     quantize_checkpoint(source, tmp_path / "x.gguf", "q8_0", force=True)
-    assert {info["format"] for info in pw.read_metadata(tower)["tensors"].values()} == {"f32"}
+    assert {info["format"] for info in pw.read_metadata(tower)["tensors"].values()} == {"f16", "f32"}
 
 
 def _as_text(path):

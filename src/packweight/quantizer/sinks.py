@@ -66,7 +66,9 @@ def _gguf_sink(output: Output, source: Source, plan: Plan, keys: dict[str, Any],
         from packweight.models.gguf.export_model import ModelGGUFWriter
 
         planned = {name: _stand_in(name, tensor, plan) for name, tensor in source.state.items()}
-        return ModelGGUFWriter(output, source.model, planned, source.tokenizer, claim, keys).write
+        return ModelGGUFWriter(
+            output, source.model, planned, source.tokenizer, claim, keys, _tower_dtype(source, plan)
+        ).write
     assert isinstance(source, TensorSource)
     checkpoint, planned = source.checkpoint, {}
     for stored, name in source.names.items():
@@ -121,6 +123,12 @@ def _folder_sink(output: FolderOutput, source: Source, plan: Plan) -> Sink:
 def _stated_dtype(source: Source) -> torch.dtype:
     stated: Any = source.stored.config.dtype if isinstance(source, ModelSource) else None
     return stated if stated in FLOAT_TYPES.values() else torch.bfloat16
+
+
+def _tower_dtype(source: Source, plan: Plan) -> torch.dtype:
+    """A tower is small, and loses more to quantizing than a language model does."""
+    has_bf16 = any(info.format == "bf16" for info in source.checkpoint.tensors.values())
+    return FLOAT_TYPES.get(plan.recipe.name) or (torch.bfloat16 if has_bf16 else torch.float16)
 
 
 def _comfy_dtype(name: str, tensor: Tensor, target: torch.dtype | None) -> torch.dtype | None:

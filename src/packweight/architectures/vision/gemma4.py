@@ -87,7 +87,7 @@ GEMMA4 = Tower(
         "image_processor": {name: getattr(config.vision_config, name) for name in ("patch_size", "pooling_kernel_size")}
     },
     processor="Gemma4Processor",
-    image_processor="Gemma4ImageProcessor",
+    image_processor=("gemma4", "Gemma4ImageProcessor"),
     token_ids={
         "image_token_id": "<|image|>",
         "boi_token_id": "<|image>",

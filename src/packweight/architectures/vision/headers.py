@@ -1,5 +1,6 @@
 """A tower's header in today's terms of llama.cpp, from an mmproj file of any age or from a model file of Ollama's."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from packweight.architectures.header import Header
-from packweight.architectures.vision import qwen
+from packweight.architectures.vision import qwen, siglip
 from packweight.architectures.vision.record import EPSILON, PATCHES, SCALE_FACTOR, shape_of
 from packweight.errors import PackweightError
 
@@ -39,6 +40,11 @@ _OLLAMA_NAMES = {
     r"attn_output": "attn_out",
 }
 _USUAL_FULL_LAYERS = (7, 15, 23, 31)
+_STATISTICS = ("vision.image_mean", "vision.image_std")
+_SMALLEST = {
+    **dict.fromkeys((SCALE_FACTOR, siglip.LONGEST_EDGE, qwen.MAX_PIXELS), 1),
+    **dict.fromkeys((qwen.WINDOW, qwen.WINDOW_PERIOD, qwen.MIN_PIXELS), 0),
+}
 
 
 def is_of_tower(name: str) -> bool:
@@ -53,9 +59,22 @@ def tower_header(metadata: Mapping[str, Any], shapes: Shapes, read: Callable[[st
     if not header.shapes:
         raise PackweightError("it holds no vision tower")
     if architecture != "clip":
-        return _from_ollama(header)
+        return _checked(_from_ollama(header))
     projector = header.get("projector_type", None) or header.get("vision.projector_type", "mlp")
-    return _with_up_first(header.with_keys({"projector_type": projector}))
+    return _checked(_with_up_first(header.with_keys({"projector_type": projector})))
+
+
+def _checked(header: Header) -> Header:
+    """The values that no tensor's shape confirms, and that would fail only at the first image."""
+    for key, value in header.keys.items():
+        if key in _STATISTICS:
+            is_valid = isinstance(value, list) and len(value) >= 3 and all(map(math.isfinite, value))
+            is_valid = is_valid and (key.endswith("mean") or min(value[:3]) > 0)
+        else:
+            is_valid = key not in _SMALLEST or (type(value) is int and value >= _SMALLEST[key])
+        if not is_valid:
+            raise PackweightError(f"{header.architecture}.{key} is {value!r:.80}")
+    return header
 
 
 def _renamed(header: Header, rename: Callable[[str], str]) -> Header:

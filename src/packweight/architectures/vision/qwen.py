@@ -12,13 +12,13 @@ from packweight.architectures.vision import record
 from packweight.architectures.vision.record import HEADS, PATCHES, POSITIONS, Names, Tower
 from packweight.errors import PackweightError
 
-WINDOW_PERIOD, DEEPSTACK_LAYERS = "vision.n_wa_pattern", "vision.is_deepstack_layers"
+WINDOW, WINDOW_PERIOD = "vision.window_size", "vision.n_wa_pattern"
 MIN_PIXELS, MAX_PIXELS = "vision.image_min_pixels", "vision.image_max_pixels"
 
 _PATH = "model.visual"
 _MERGE = 2
 _EPSILON = 1e-6  # transformers' is fixed. llama.cpp's converter states the language model's
-_WINDOW = 112
+_USUAL_WINDOW = 112
 _UNUSED_IMAGE_SIZE = 560
 _MOST_TOKENS = 4096  # llama.cpp's limit for an image, where the file has none
 _OUTPUT = "mm.2.weight"
@@ -69,7 +69,7 @@ def _read_qwen25(header: Header, text: Any) -> Values:
     """The last layer of each period sees the whole image. Without a period, all do."""
     vision, period = _read(header, "silu"), header.get(WINDOW_PERIOD) or 1
     vision["fullatt_block_indexes"] = list(range(period - 1, vision["depth"], period))
-    vision["window_size"] = header.get("vision.window_size", 0) or _WINDOW
+    vision["window_size"] = header.get(WINDOW, 0) or _USUAL_WINDOW
     return {"vision_config": vision | {"tokens_per_second": 2}}  # as in every released model
 
 
@@ -88,7 +88,7 @@ QWEN25_VL = Tower(
     write=_write_qwen25,
     preprocessing=lambda header, config: _preprocessing(header, config, fewest_tokens=4),
     processor="Qwen2_5_VLProcessor",
-    image_processor="Qwen2VLImageProcessor",
+    image_processor=("qwen2_vl", "Qwen2VLImageProcessor"),
     token_ids={
         "image_token_id": "<|image_pad|>",
         "video_token_id": "<|video_pad|>",
@@ -133,7 +133,7 @@ def _write_qwen3(config: Any, images: Any) -> Values:
     return _write(vision, math.isqrt(vision.num_position_embeddings) * vision.patch_size) | {
         "use_gelu": True,
         "vision.spatial_merge_size": vision.spatial_merge_size,
-        DEEPSTACK_LAYERS: [layer in _deepstack_layers(config) for layer in range(vision.depth)],
+        "vision.is_deepstack_layers": [layer in _deepstack_layers(config) for layer in range(vision.depth)],
     }
 
 

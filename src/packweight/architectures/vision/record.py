@@ -30,7 +30,7 @@ class Tower:
     # The arguments of the image processor, under "image_processor", and of the processor, from the header and config.
     preprocessing: Callable[[Header, Any], Values]
     processor: str
-    image_processor: str
+    image_processor: tuple[str, str]  # the package in transformers.models, and the class
     token_ids: Mapping[str, str]  # a config attribute -> its token. The first stands for the image's features
     marker: str  # what a prompt has in place of an image
     # The tokens that the processor writes around an image. It asks the tokenizer for those that end in "_token".

@@ -10,7 +10,7 @@ from packweight.architectures.vision import record
 from packweight.architectures.vision.record import EPSILON, HEADS, SCALE_FACTOR, Names, Tower
 from packweight.errors import PackweightError
 
-_LONGEST_EDGE = "vision.preproc_image_size"
+LONGEST_EDGE = "vision.preproc_image_size"
 _USUAL_TILES = 4  # along the longest edge, in every released model
 _GEMMA_POOLING = 4
 
@@ -67,7 +67,7 @@ def _read_idefics3(header: Header, text: Any) -> Values:
 
 def _idefics3_preprocessing(header: Header, config: Any) -> Values:
     tile = config.vision_config.image_size
-    sizes = {"size": header.get(_LONGEST_EDGE, _USUAL_TILES * tile), "max_image_size": tile}
+    sizes = {"size": header.get(LONGEST_EDGE, _USUAL_TILES * tile), "max_image_size": tile}
     return {
         "image_processor": {name: {"longest_edge": size} for name, size in sizes.items()},
         "image_seq_len": _pooled_tokens(vars(config.vision_config), config.scale_factor),
@@ -83,11 +83,11 @@ IDEFICS3 = Tower(
     ),
     read=_read_idefics3,
     write=lambda config, images: (
-        _write(config.vision_config) | {SCALE_FACTOR: config.scale_factor, _LONGEST_EDGE: images.size["longest_edge"]}
+        _write(config.vision_config) | {SCALE_FACTOR: config.scale_factor, LONGEST_EDGE: images.size["longest_edge"]}
     ),
     preprocessing=_idefics3_preprocessing,
     processor="Idefics3Processor",
-    image_processor="Idefics3ImageProcessor",
+    image_processor=("idefics3", "Idefics3ImageProcessor"),
     token_ids={"image_token_id": "<image>"},
     marker="<image>",
     tokens={"around": "<fake_token_around_image>"},
@@ -127,7 +127,7 @@ GEMMA3 = Tower(
         "image_seq_length": config.mm_tokens_per_image,
     },
     processor="Gemma3Processor",
-    image_processor="Gemma3ImageProcessor",
+    image_processor=("gemma3", "Gemma3ImageProcessor"),
     token_ids={
         "image_token_index": "<image_soft_token>",
         "boi_token_index": "<start_of_image>",

@@ -37,7 +37,7 @@ class ModelGGUFWriter:
     """Makes and checks the header at once, from `model` and the tensors in `planned`, all of which may lack values.
 
     Tensors go by the model's names, without tied copies. `keys` are stated besides, in place of those about types.
-    `claim` makes the vision tower's file one of the caller's outputs.
+    `claim` makes the vision tower's file one of the caller's outputs, and its matrices take `tower_dtype`.
     """
 
     def __init__(
@@ -48,13 +48,14 @@ class ModelGGUFWriter:
         tokenizer: Any,
         claim: Callable[[Output], Output],
         keys: Values | None = None,
+        tower_dtype: torch.dtype | None = None,
     ) -> None:
         self._model, self._form = model, llama_form(model)
         self._config = self._form.config if self._form else _own_config(model, planned)
         self._source = None if _had_tower_inside(model) else _reopen(model)
         try:
             settings, self._derived = self._settings(self._config)
-            self._tower, cause = self._plan_tower(planned, settings, tokenizer)
+            self._tower, cause = self._plan_tower(planned, settings, tokenizer, tower_dtype)
             stated = self._with_text_keys(self._over_loaded(settings), tokenizer)
             self._untouched, self._carried = self._compare_with_source(planned)
             stand_ins = [(name, _stand_in(tensor)) for name, tensor in self._exported(planned.items())]
@@ -76,13 +77,13 @@ class ModelGGUFWriter:
             finish_file(self._output.draft, like=None)  # so that the two take their places at nearly the same time
 
     def _plan_tower(
-        self, planned: Mapping[str, Tensor], keys: Values, tokenizer: Any
+        self, planned: Mapping[str, Tensor], keys: Values, tokenizer: Any, dtype: torch.dtype | None
     ) -> tuple[TowerWriter | None, str]:
         """Or else why there is none."""
         if not self._form or self._form.prefixes is None:
             return None, ""
         try:
-            return TowerWriter(self._model, planned, self._config, keys, tokenizer), ""
+            return TowerWriter(self._model, planned, self._config, keys, tokenizer, dtype), ""
         except UnstatedTowerError as error:
             return None, str(error)
 

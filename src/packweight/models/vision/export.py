@@ -28,7 +28,9 @@ from packweight.models.vision.tensors import check_shapes, export_tensors, unpac
 from packweight.tensor import PackedTensor
 
 # The settings that change nothing that a loaded model computes.
-_IDLE = re.compile(r"initializer_range|attention_dropout|use_cache|max_position_embeddings|tie_word_embeddings")
+_IDLE = re.compile(
+    r"initializer_range|attention_dropout|use_cache|max_position_embeddings|tie_word_embeddings|pad_token_id"
+)
 # llama.cpp looks these up, convolves with them or transposes them.
 _NO_MATRIX = re.compile(r"patch_embd|position_embd")
 # For these it takes a square ffn_down for a sign of an early file, and swaps it with ffn_up.
@@ -40,9 +42,21 @@ class UnstatedTowerError(PackweightError):
 
 
 class TowerWriter:
-    """Plans the file at once, from tensors that may lack values. `text` is the language model's config, alone."""
+    """Plans the file at once, from tensors that may lack values. `text` is the language model's config, alone.
 
-    def __init__(self, model: Any, planned: Mapping[str, Tensor], text: Any, text_keys: Values, tokenizer: Any) -> None:
+    With `dtype`, the matrices take that type. Otherwise they keep theirs.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        planned: Mapping[str, Tensor],
+        text: Any,
+        text_keys: Values,
+        tokenizer: Any,
+        dtype: torch.dtype | None,
+    ) -> None:
+        self._dtype = dtype
         tower = tower_of_type(model.config.model_type)
         if tower is None or tower.text != entry_for(text).name:
             raise UnstatedTowerError("their form in an mmproj file is not known")
@@ -78,6 +92,10 @@ class TowerWriter:
             is_transposed = (name, 1) == self._tower.output
             if tensor.dim() != 2 or is_transposed or _NO_MATRIX.search(name):
                 tensor = unpacked(tensor).float()
+            elif self._dtype:
+                tensor = unpacked(tensor).to(self._dtype)
+                if not tensor.is_meta and tensor.isinf().any():
+                    raise PackweightError(f"the values of {name} overflow {self._dtype}; use bf16")
             yield name, tensor
 
     def _checked_keys(self, origin: Any, text: Any, tokenizer: Any) -> Values:

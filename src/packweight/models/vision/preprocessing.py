@@ -1,11 +1,10 @@
 """A processor's settings, between a tower's header and the files in which a folder holds them."""
 
+import importlib
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
-
-import transformers
 
 from packweight.architectures.header import Header
 from packweight.architectures.record import Values
@@ -32,7 +31,7 @@ def derive_settings(header: Header, tower: Tower, config: Any, own: Values) -> V
 
 def processor_files(header: Header, tower: Tower, config: Any, own: Values) -> dict[str, bytes]:
     settings: Values = derive_settings(header, tower, config, own) | {"processor_class": tower.processor}
-    images = settings.pop("image_processor") | {"image_processor_type": tower.image_processor}
+    images = settings.pop("image_processor") | {"image_processor_type": tower.image_processor[1]}
     files = {PROCESSOR: settings, IMAGES: images}
     files |= {PROCESSOR_TEMPLATE: {"chat_template": own["chat_template"]}} if "chat_template" in own else {}
     return {name: json.dumps(content, indent=2).encode() for name, content in files.items()}
@@ -45,7 +44,10 @@ def stored_image_settings(files: Mapping[str, bytes]) -> Values | None:
 
 def image_processor(tower: Tower, settings: Values) -> Any:
     """The class that needs no torchvision. It fills in its defaults."""
-    return getattr(transformers, f"{tower.image_processor}Pil")(**_plain(settings))
+    package, name = tower.image_processor
+    # From its module, since transformers 5.17 itself takes some of them to need torchvision.
+    module = importlib.import_module(f"transformers.models.{package}.image_processing_pil_{package}")
+    return getattr(module, f"{name}Pil")(**_plain(settings))
 
 
 def statistics_keys(images: Any) -> Values:

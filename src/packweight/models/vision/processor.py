@@ -1,6 +1,8 @@
 """The processor that turns images and text into a vision-language model's inputs. Pillow is all that it needs."""
 
+import contextlib
 import functools
+import importlib.util
 import inspect
 import json
 import tempfile
@@ -18,8 +20,9 @@ from packweight.errors import PackweightError
 from packweight.models.origin import write_files
 from packweight.models.pretrained import open_model
 from packweight.models.tokenizer import load_tokenizer
-from packweight.models.vision.preprocessing import IMAGES, PROCESSOR
+from packweight.models.vision.preprocessing import IMAGES, PROCESSOR, image_processor, stored_image_settings
 
+_NUM2WORDS = importlib.util.find_spec("num2words") is not None
 _SAFELY = {"trust_remote_code": False, "local_files_only": True}
 # Put before a template that knows only text, it joins the parts of each message.
 _JOINING = (
@@ -69,7 +72,9 @@ def _from_folder(folder: Path, source: Path, tokenizer: Any) -> Any:
         config = transformers.AutoConfig.from_pretrained(folder, **_SAFELY)
         if tower := tower_of_type(config.model_type):
             _name_tokens(tokenizer, tower, config)
-        processor = _build(folder, config, tower, tokenizer)
+        # An mmproj file has no settings for video.
+        with_video = folder == source and transformers.is_torchvision_available()
+        processor = _build(folder, config, tower, tokenizer, with_video)
         processor.chat_template = processor.chat_template or tokenizer.chat_template
         if tower and isinstance(processor.chat_template, str) and not _shows_images(processor, tower.marker):
             processor.chat_template = _JOINING.replace("MARKER", json.dumps(tower.marker)) + processor.chat_template
@@ -78,28 +83,30 @@ def _from_folder(folder: Path, source: Path, tokenizer: Any) -> Any:
     return processor
 
 
-def _build(folder: Path, config: Any, tower: Tower | None, tokenizer: Any) -> Any:
-    if tower is None and type(config) not in transformers.PROCESSOR_MAPPING:
+def _build(folder: Path, config: Any, tower: Tower | None, tokenizer: Any, with_video: bool) -> Any:
+    if type(config) not in transformers.PROCESSOR_MAPPING:
         raise PackweightError(f"a {config.model_type} model takes no images")
-    stock = getattr(transformers, tower.processor) if tower else transformers.PROCESSOR_MAPPING[type(config)]
-    parts = {
-        "tokenizer": tokenizer,
-        "image_processor": transformers.AutoImageProcessor.from_pretrained(folder, **_SAFELY),
-    }
+    stock = transformers.PROCESSOR_MAPPING[type(config)]
+    parts = {"tokenizer": tokenizer}
+    if tower and not transformers.is_torchvision_available():
+        files = {name: (folder / name).read_bytes() for name in (PROCESSOR, IMAGES) if (folder / name).is_file()}
+        if (settings := stored_image_settings(files)) is None:
+            raise PackweightError(f"it lacks {IMAGES}")
+        parts["image_processor"] = image_processor(tower, settings)
+    else:
+        parts["image_processor"] = transformers.AutoImageProcessor.from_pretrained(folder, **_SAFELY)
     if "feature_extractor" in stock.get_attributes() and getattr(config, "audio_config", None):
         parts["feature_extractor"] = transformers.AutoFeatureExtractor.from_pretrained(folder, **_SAFELY)
-    if "video_processor" in stock.get_attributes() and _takes_video(folder):
-        parts["video_processor"] = transformers.AutoVideoProcessor.from_pretrained(folder, **_SAFELY)
+    # SmolVLM 2's processor needs num2words, though only for video.
+    if "video_processor" in stock.get_attributes() and with_video and (config.model_type != "smolvlm" or _NUM2WORDS):
+        with contextlib.suppress(OSError, ValueError):  # the folder describes none
+            parts["video_processor"] = transformers.AutoVideoProcessor.from_pretrained(folder, **_SAFELY)
     absent = tuple(name for name in stock.get_attributes() if name not in parts)
+    stock = getattr(transformers, tower.processor) if tower and absent else stock
     stated = stock.get_processor_dict(folder, local_files_only=True)[0]
     accepted = inspect.signature(stock.__init__).parameters.keys() - {*parts, *absent}
     arguments = parts | dict.fromkeys(absent) | {name: value for name, value in stated.items() if name in accepted}
     return (_without(stock, absent) if absent else stock)(**arguments)
-
-
-def _takes_video(folder: Path) -> bool:
-    nested = (folder / PROCESSOR).is_file() and b'"video_processor"' in (folder / PROCESSOR).read_bytes()
-    return transformers.is_torchvision_available() and (nested or (folder / f"video_{IMAGES}").is_file())
 
 
 def _name_tokens(tokenizer: Any, tower: Tower, config: Any) -> None:
@@ -142,7 +149,9 @@ def _without(stock: Any, absent: tuple[str, ...]) -> Any:
         def __call__(self, images: Any = None, text: Any = None, **options: Any) -> Any:
             for name, part in (("videos", "video_processor"), ("audio", "feature_extractor")):
                 if part in absent and options.pop(name, None) is not None:
-                    raise PackweightError(f"this processor takes no {name}; see docs/vision.md")
+                    raise PackweightError(
+                        f"this processor takes no {name}; that needs the model's folder, and torchvision for video"
+                    )
             return super().__call__(images=images, text=text, **options)
 
         def __reduce__(self) -> Any:
