@@ -59,20 +59,23 @@ def test_the_file_holds_what_llama_cpps_converter_writes(family, tmp_path):
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("route", ["f32", "q8_0"])
+@pytest.mark.parametrize(("route", "tolerance"), [("f32", 1e-3), ("f16", 5e-3), ("q8_0", 4e-2)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_llama_cpp_sees_what_the_source_does(family, route, tmp_path):
+def test_llama_cpp_sees_what_the_source_does(family, route, tolerance, tmp_path):
     pytest.importorskip("llama_cpp")
     save_folder(family, tmp_path / "source")
     model, processor = pw.from_pretrained(tmp_path / "source", format=route), stock_processor(family)
-    pw.save(model, tmp_path / "x.gguf")
+    if route == "f16":
+        quantize_checkpoint(tmp_path / "source", tmp_path / "x.gguf", route)
+    else:
+        pw.save(model, tmp_path / "x.gguf")
     # llama.cpp leaves out the blank lines around Gemma 3's image.
     gap = "\n\n" * (family == "gemma3")
     files = tmp_path / "x.gguf", tmp_path / "mmproj-x.gguf"
     theirs = mtmd_logits(*files, picture(family), f"user:{gap}", f"{gap}{QUESTION};assistant:")
     expected = last_logits(model, inputs_of(processor, picture(family)))[-1]
-    # Its GELU is a table of float16 values, and with q8_0 it rounds activations.
-    assert relative_error(torch.tensor(theirs), expected) < (1e-3 if route == "f32" else 4e-2)
+    # Its GELU is a table of float16 values, and it rounds activations to the weights' type.
+    assert relative_error(torch.tensor(theirs), expected) < tolerance
 
 
 @pytest.mark.parametrize("family", sampled("gemma4"))
