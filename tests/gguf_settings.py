@@ -45,6 +45,7 @@ _LATENT = _DECODER | {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank
 _LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
 _CONVOLUTION = _DECODER | {"layer_types": ["conv", "full_attention"]}
 _MAMBA = _DECODER | {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 16}
+_ENCODER = {name: value for name, value in _DECODER.items() if name != "num_key_value_heads"}
 _T5 = {"vocab_size": 64, "d_model": 32, "d_ff": 32, "d_kv": 8, "num_heads": 2, "num_layers": 2}
 
 # fmt: off
@@ -54,6 +55,9 @@ TINY = {
     **dict.fromkeys(("mixtral", "granitemoe"), _DECODER | _LOCAL_EXPERTS),
     **dict.fromkeys(("gemma2", "gemma3_text"), _GEMMA),
     **dict.fromkeys(("t5", "umt5"), _T5),
+    "bert": _ENCODER,
+    "distilbert": _ENCODER | {"hidden_dim": 32},
+    "modernbert": _ENCODER | {"num_hidden_layers": 3, "local_attention": 8, "cls_token_id": 1, "sep_token_id": 2},
     "mistral": _DECODER | {"sliding_window": 24},
     "smollm3": _DECODER | {"num_hidden_layers": 4, "sliding_window": 16},
     "olmo3": _WINDOWS,
@@ -117,6 +121,7 @@ def tiny_config(model_type, **changes):
 
 def random_model(model_type, **changes):
     auto = transformers.AutoModelForTextEncoding if "t5" in model_type else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModel if "bert" in model_type else auto
     model = auto.from_config(tiny_config(model_type, **changes), attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():

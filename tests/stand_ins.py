@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from tiny_diffusion import flux_transformer
+from tiny_embedders import embedder_folder
 from tiny_models import tiny_model
 from tiny_vision import picture, save_folder
 from tokenizers import ByteLevelBPETokenizer
@@ -33,6 +34,7 @@ def write_stand_ins(folder):
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
     save_trained(llama, folder / "adapter")
+    embedder_folder(folder / "sentence-transformers/all-MiniLM-L6-v2", "bert")
     gguf = quantize_checkpoint(folder / "model", folder / "model.gguf", "q4_k_m")
     (repository := folder / "bartowski/SmolLM2-135M-Instruct-GGUF").mkdir(parents=True)
     shutil.copy(gguf, repository / "SmolLM2-135M-Instruct-Q4_K_M.gguf")

@@ -40,3 +40,13 @@ def test_a_later_version_of_our_layout_is_refused(tmp_path):
     for load in (pw.load, pw.from_pretrained, AutoModelForCausalLM.from_pretrained):
         with pytest.raises(pw.PackweightError, match=r"version 2 .* upgrade packweight"):
             load(config.parent)
+
+
+@pytest.mark.filterwarnings("ignore:.*own names")
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_a_file_with_its_models_own_names_opens_and_is_saved_again(name, tmp_path):
+    expected, ids = torch.load(RELEASED / "encoders.pt", weights_only=True)[name], torch.arange(8)[None]
+    pw.save(pw.from_pretrained(RELEASED / f"{name}.gguf"), tmp_path / "x.gguf")
+    for model in map(pw.from_pretrained, (RELEASED / f"{name}.gguf", tmp_path / "x.gguf")):
+        found = model(ids).pooler_output if name == "bert" else model(ids, decoder_input_ids=ids).logits
+        assert relative_error(found, expected) < 1e-5

@@ -130,6 +130,7 @@ def test_a_gemma_2_whose_cap_is_ignored_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["second", "second.gguf"])
 def test_a_head_that_only_the_config_ties_survives_conversion(name, tmp_path):
     config = transformers.T5Config(vocab_size=96, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2)
+    config.scale_decoder_outputs = False  # as in Flan-T5; a GGUF file holds the scale in a norm, which rounds it
     model = transformers.T5ForConditionalGeneration(config).eval()
     model.lm_head.weight = torch.nn.Parameter(torch.randn(96, 32))
     pw.save(model, tmp_path / "first.gguf")

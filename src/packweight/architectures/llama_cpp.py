@@ -18,6 +18,7 @@ from packweight.architectures.routing import SOFTMAX, group_limits, group_quirks
 from packweight.architectures.rules import all_but_every
 
 _NO_WINDOW = 1 << 30
+_SYMMETRIC_WINDOWS = ("modern-bert", "gemma-embedding")
 _GEMMA3N_OWN_KV_LAYERS = 20
 _GEMMA3N_SPARSE_LAYERS = 10
 _GEMMA3N_SPARSITY = 1.6448536  # the normal distribution's 95% quantile
@@ -34,8 +35,8 @@ _MAMBA_BIAS = {r"ssm_in\.bias": "mamba_proj_bias"}
 _EXTRAS = _BIASES | _DIVISORS | _LONG_ROPE
 # It loads a LoRA for any tensor, but looks these up or multiplies with them directly, which leaves the LoRA out.
 _NO_LORA = re.compile(
-    r"position_embd|per_layer_(token_embd|model_proj)|altup_(proj|unembd_proj|router)\.|attn_rel_b|(?<!short)conv|_norm\."
-    r"|attn_(q_a|q_b|kv_a_mqa|kv_b|k_b|v_b)\.|ffn_latent"
+    r"position_embd|token_types|^cls\.|per_layer_(token_embd|model_proj)|altup_(proj|unembd_proj|router)\.|attn_rel_b|_norm\."
+    r"|(?<!short)conv|attn_(q_a|q_b|kv_a_mqa|kv_b|k_b|v_b)\.|ffn_latent"
 )
 
 
@@ -83,7 +84,8 @@ def has_one_sided_window(header: Header) -> bool:
     """Without a causal mask, llama.cpp's window still hides only earlier tokens. No transformers model does that, so
     the two agree only in a context that the window covers.
     """
-    return not header.get("attention.causal", True) and bool(header.get("attention.sliding_window", 0))
+    has_window = header.architecture not in _SYMMETRIC_WINDOWS and header.get("attention.sliding_window", 0)
+    return not header.get("attention.causal", True) and bool(has_window)
 
 
 def _square_attention(header: Header) -> dict[str, bool]:
@@ -226,6 +228,18 @@ def _command_r_limits(header: Header) -> dict[str, bool]:
     return {f"use_qk_norm from {_NORMED_COMMAND_R_LAYERS} layers on, and only then": as_assumed}
 
 
+def _full_layer(header: Header) -> dict[str, bool]:
+    pattern = header.get("attention.sliding_window_pattern", None)
+    # Without a list, EmbeddingGemma's first full layer is its sixth, and ModernBERT's its first.
+    usual = header.layers >= 6 or header.architecture == "modern-bert"
+    has_full = not all(pattern) if isinstance(pattern, list) else usual
+    return {"a full layer among the layer_types": has_full}
+
+
+def _t5_limits(header: Header) -> dict[str, bool]:
+    return {"num_decoder_layers <= num_layers": header.get("decoder_block_count") <= header.layers}
+
+
 def _exaone_keys(header: Header) -> dict[str, Any]:
     return {} if header.layers == WINDOWED_EXAONE_LAYERS else {"attention.sliding_window": None}
 
@@ -266,6 +280,9 @@ _LOADERS = {
     **dict.fromkeys(("olmo", "qwen2", "qwen2vl"), _SQUARE),
     **dict.fromkeys(("internlm2", "qwen2moe"), _SQUARE_WITH_HEAD),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _QWEN35),
+    "modern-bert": Loader({r"_norm\.bias": "norm_bias"} | _EXTRAS, size_limits=_full_layer),
+    "gemma-embedding": Loader(size_limits=_all(_sliding_layer, _full_layer)),
+    "t5": replace(_ANYTHING, size_limits=_t5_limits),
     "gemma": _TIED,
     "gemma2": replace(_TIED, size_limits=_sliding_layer),
     "smollm3": Loader(fixed_keys=_ignoring("attention.rope_pattern")),

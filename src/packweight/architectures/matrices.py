@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from packweight.architectures.ollama import is_of_another_model
 
 EMBEDDING, HEAD, LAYER_EMBEDDING = "token_embd.weight", "output.weight", "per_layer_token_embd.weight"
+DENSE_LAYERS = ("dense_2.weight", "dense_3.weight")  # they follow EmbeddingGemma's pooling
 # Latent attention's projection of the keys, of which a file holds each head's part transposed.
 LATENT_KEYS = ".attn_k_b.weight"
 

@@ -8,6 +8,7 @@ from packweight.architectures.record import Architecture
 from packweight.architectures.records import (
     cohere,
     deepseek,
+    embedders,
     falcon,
     gemma,
     glm,
@@ -43,6 +44,7 @@ ARCHITECTURES: list[Architecture] = [
     *cohere.RECORDS,
     *others.RECORDS,
     *t5.RECORDS,
+    *embedders.RECORDS,
 ]
 
 
@@ -51,8 +53,10 @@ def architecture_names() -> str:
 
 
 def entry_of_config(config: Any) -> Architecture | None:
-    listed = (entry for entry in ARCHITECTURES if entry.model_type == config.model_type)
-    return next((entry for entry in listed if entry.writes(config)), None)
+    """That of the class which the config names comes first."""
+    listed = [entry for entry in ARCHITECTURES if entry.model_type == config.model_type and entry.writes(config)]
+    named = [entry for entry in listed if entry.model_class in (config.architectures or ())]
+    return next(iter(named or listed), None)
 
 
 def entry_for(config: Any) -> Architecture:

@@ -91,6 +91,9 @@ def build_model(
 def build_skeleton(config: Any, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
     """The model on the meta device."""
     try:
+        # A BERT that was stored without its pooler must not get an untrained one.
+        if not getattr(config, "has_pooler", True) and model_class(config).__name__ == "BertModel":
+            options["add_pooling_layer"] = False
         with torch.device("meta"):
             model = upstream.from_config(model_class(config), config, dtype=dtype, **options)
         # T5's encoder and decoder share their embedding even where the head is distinct: its config always ties.

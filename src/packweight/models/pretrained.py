@@ -22,6 +22,8 @@ from packweight.checkpoints.source import HUB_OPTIONS, Source, open_checkpoint
 from packweight.errors import PackweightError
 from packweight.models.assemble import MisfitError, build_model, build_skeleton
 from packweight.models.configs import model_class
+from packweight.models.embedding.embedder import offer_embed
+from packweight.models.embedding.gguf_keys import read_modules
 from packweight.models.folder.config import read_generation_config
 from packweight.models.folder.reading import read_model
 from packweight.models.gguf.config import read_config
@@ -84,7 +86,7 @@ class StoredModel:
             # Saving tells by this what has changed since, even if the file is gone by then.
             stated = self.tower.text_config if self.tower else stored_config
             model._packweight_gguf_origin = checkpoint.metadata.get("general.architecture"), stated
-            origin = Origin(checkpoint.path.absolute(), gguf_keys=model.gguf_keys)
+            origin = Origin(checkpoint.path.absolute(), read_modules(checkpoint, model.config), model.gguf_keys)
             if self.tower:
                 origin.mmproj, origin.files = self.tower.checkpoint.path.absolute(), dict(self.tower.files)
             generation = read_gguf_generation(checkpoint, model.config) if model.can_generate() else None
@@ -92,6 +94,7 @@ class StoredModel:
             model.generation_config, origin.generation = generation, generation.to_dict()
         origin.vocabulary_size = vocabulary_size(model.config)
         origin.attach(model)
+        offer_embed(model)
         return model
 
 

@@ -16,7 +16,7 @@ class StandIn:
 
     def __init__(self, module: nn.Module) -> None:
         self._class: Any = type(module)
-        self.__doc__ = getattr(self._class, self.name).__doc__
+        self.__doc__ = getattr(self._class, self.name, type(self)).__doc__
         self._attributes = attributes = vars(module)
         # The callback may run while Python exits, when this file's names are gone.
         self._module = weakref.ref(module, lambda _, remove=_remove_all: remove(attributes))  # type: ignore[misc]

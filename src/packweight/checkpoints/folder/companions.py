@@ -27,6 +27,11 @@ def companion_names(names: Iterable[str]) -> list[str]:
     return [name for name in names if any(pattern.fullmatch(name) for pattern in patterns)]
 
 
+def module_names(names: Iterable[str]) -> list[str]:
+    """Those of the sentence-transformers modules alone."""
+    return [name for name in names if _EMBEDDER.fullmatch(name) or _MODULE.fullmatch(name)]
+
+
 def companions_in(folder: Path) -> list[str]:
     inner = [*folder.glob("additional_chat_templates/*"), *folder.glob("[0-9]*_*/*")]
     return companion_names(sorted(p.relative_to(folder).as_posix() for p in [*folder.glob("*"), *inner] if p.is_file()))

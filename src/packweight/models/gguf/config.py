@@ -66,6 +66,8 @@ def _follow_layout(config: Any, header: Header, entry: Architecture) -> None:
     config.tie_word_embeddings = HEAD not in header.shapes
     config.architectures = [entry.model_class] if entry.model_class else config.architectures
     entry.drop_multipliers(config)
+    if entry.model_type == "bert":
+        config.has_pooler = "cls.weight" in header.shapes
     if entry.name == "glm4":
         config.rope_parameters.pop("mrope_section", None)
         config.rope_parameters |= read_sections(header)

@@ -20,8 +20,9 @@ from packweight.checkpoints.mmproj import mmproj_beside
 from packweight.checkpoints.publishing import Output, finish_file
 from packweight.errors import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS
+from packweight.models.embedding.gguf_keys import export_modules, loaded_dense_layers
 from packweight.models.gguf.config import export_metadata
-from packweight.models.gguf.export_tokenizer import export_tokenizer, tokenizer_keys
+from packweight.models.gguf.export_tokenizer import export_tokenizer, token_type_keys, tokenizer_keys
 from packweight.models.gguf.form import llama_form
 from packweight.models.gguf.generation import with_generation_config
 from packweight.models.gguf.weights import export_tensors
@@ -57,6 +58,7 @@ class ModelGGUFWriter:
             settings, self._derived = self._settings(self._config)
             self._tower, cause = self._plan_tower(planned, settings, tokenizer, tower_dtype)
             stated = self._with_text_keys(self._over_loaded(settings), tokenizer)
+            stated = self._with_pooling(stated | token_type_keys(self._config))
             self._untouched, self._carried = self._compare_with_source(planned)
             stand_ins = [(name, _stand_in(tensor)) for name, tensor in self._exported(planned.items())]
         except PackweightError as error:
@@ -141,6 +143,15 @@ class ModelGGUFWriter:
             return keys
         return with_generation_config(keys, generation, self._config)
 
+    def _with_pooling(self, keys: Values) -> Values:
+        files = origin_of(self._model).files
+        if hasattr(self._model, "gguf_keys"):
+            self._derived |= loaded_dense_layers(files, keys)
+            return keys
+        pooling, dense = export_modules(files, keys["general.architecture"], bool(self._form))
+        self._derived |= dense
+        return keys | pooling
+
     def _compare_with_source(self, planned: Mapping[str, Tensor]) -> tuple[set[str], list[str]]:
         """The source file's tensors that the model has unchanged, and those that are no part of the model.
 
@@ -165,6 +176,7 @@ class ModelGGUFWriter:
                 stored = stored.dequantize() if isinstance(stored, PackedTensor) else stored
                 untouched |= set(names) if torch.equal(stored.to(current).reshape(current.shape), current) else set()
         self._derived = {name: tensor for name, tensor in self._derived.items() if name not in unused}
+        untouched -= self._laid_out_anew(checkpoint.metadata, planned)
         untouched |= {
             name
             for name, tensor in self._derived.items()
@@ -177,6 +189,13 @@ class ModelGGUFWriter:
             or (name.startswith("blk.") and (name in unused or (layer_number(name) or 0) >= config.num_hidden_layers))
         ]
         return untouched & checkpoint.tensors.keys(), carried
+
+    def _laid_out_anew(self, loaded: Values, planned: Mapping[str, Tensor]) -> set[str]:
+        """The transformed tensors, if the source file has other layout keys: its bytes would not fit the new ones."""
+        entry = self._form.architecture if self._form else None
+        if not entry or all(f"{entry.name}.{key}" in loaded for key in entry.layout_keys):
+            return set()
+        return {stored for name in planned if entry.transforms_of(name) for stored in entry.file_names(name) or ()}
 
     def _exported(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         form, source = self._form, self._source
@@ -272,7 +291,7 @@ def _has_values_of(current: PackedTensor, stored: Tensor) -> bool:
 
 
 def _close(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and torch.allclose(one, other.float(), rtol=1e-5)
+    return one.shape == other.shape and torch.allclose(one.float(), other.float(), rtol=1e-5)
 
 
 def _model_name(path: Path) -> str:

@@ -87,6 +87,12 @@ def export_tokenizer(tokenizer: Any, config: Any) -> Values:
     return keys
 
 
+def token_type_keys(config: Any) -> Values:
+    """llama.cpp's BERT needs this key even without a vocabulary."""
+    is_bert = config.model_type in ("bert", "distilbert")
+    return {PREFIX + "token_type_count": getattr(config, "type_vocab_size", 1)} if is_bert else {}
+
+
 def _describe(tokenizer: Any) -> Values:
     """A class with methods of its own is kept if it can be built again, and left out if the methods change nothing."""
     spec = specs.describe(tokenizer)

@@ -54,7 +54,7 @@ def llama_form(model: Any) -> LlamaForm | None:
     if prefixes and not _follow_head(config.model_type, text):
         return None
     text.architectures = [type(model).__name__] if prefixes is None else None
-    if not architecture.model_class:
+    if head is not None:
         text.tie_word_embeddings = head.weight is model.get_input_embeddings().weight
     return LlamaForm(text, architecture, prefixes)
 

@@ -51,6 +51,7 @@ def derive_config(header: Header, entry: Architecture, own: Values, metadata: Va
     # Configs move this into rope_parameters, where it already is.
     values.pop("partial_rotary_factor", None)
     config = transformers.AutoConfig.for_model(entry.model_type, **values)
+    config.tie_word_embeddings = HEAD not in header.shapes  # T5's constructor always ties
     config.architectures = [entry.model_class] if entry.model_class else None
     _set_window(config, own)
     return config

@@ -62,6 +62,8 @@ def trace(config: Any, context: int) -> Trace:
 
 def _record(model: Any, tokens: int, recorder: "_Recorder", **inputs: Tensor) -> list[list[Any]]:
     ones = torch.ones(1, tokens, dtype=torch.long)
+    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        inputs["decoder_input_ids"] = ones
     try:
         with recorder:
             output = model(input_ids=ones, attention_mask=ones, use_cache=False, **inputs)
@@ -75,6 +77,7 @@ def _weightless_model(config: Any) -> Any:
     AttentionInterface.register(_IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
     config.return_dict, config.output_attentions, config.output_hidden_states = True, False, False
+    config.chunk_size_feed_forward = 0  # it changes only how much is computed at once
     config.update({name: _TOKENS for name in _CHUNK_SIZES if hasattr(config, name)})
     model = build_skeleton(config, attn_implementation=_IMPLEMENTATION, experts_implementation="eager").eval()
     stored = model.state_dict()

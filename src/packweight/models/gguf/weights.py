@@ -8,7 +8,7 @@ from torch import Tensor
 
 from packweight.architectures import ollama
 from packweight.architectures.llama_cpp import loader_of
-from packweight.architectures.matrices import EMBEDDING, HEAD
+from packweight.architectures.matrices import DENSE_LAYERS, EMBEDDING, HEAD
 from packweight.architectures.record import Architecture, layer_number
 from packweight.architectures.rope import ROPE_TENSORS
 from packweight.architectures.sizes import head_size, layer_config
@@ -28,7 +28,7 @@ _FUSED = {
 }
 # Stacks that the model holds as a list of layers. The table names each of them "<stack>.<number>".
 _STACKED = ("altup_proj", "altup_unembd_proj")
-_TIED_COPIES = ("lm_head.weight", "encoder.embed_tokens.weight")
+_SHARED_EMBEDDINGS = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
 def read_weights(checkpoint: Checkpoint, entry: Architecture | None, config: Any) -> Iterator[tuple[str, Tensor]]:
@@ -71,7 +71,7 @@ def is_no_parameter(name: str, config: Any) -> bool:
     drafts = getattr(config, "num_nextn_predict_layers", None) or 0
     if name.startswith("blk.") and 0 <= _order(name) - config.num_hidden_layers < drafts:
         return True
-    return name in ROPE_TENSORS or name.endswith(".input_scale") or ollama.is_of_another_model(name)
+    return name in ROPE_TENSORS + DENSE_LAYERS or name.endswith(".input_scale") or ollama.is_of_another_model(name)
 
 
 def _convert(
@@ -145,7 +145,7 @@ def export_tensors(config: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterat
 def _export_each(config: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     entry = entry_for(config)
     for name, tensor in tensors:
-        if name in _TIED_COPIES and (config.tie_word_embeddings or entry.model_class):
+        if name in _SHARED_EMBEDDINGS or (name == "lm_head.weight" and config.tie_word_embeddings):
             continue
         file_names = entry.file_names(name)
         if file_names is None:
