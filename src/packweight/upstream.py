@@ -149,3 +149,11 @@ has_swapped_features = _declared("_did_swap_in_out_features")
 def embedding_scale(layer: Any) -> Any:
     """What the embedding under an adapter layer multiplies its rows with, or None."""
     return layer._get_embed_scale()
+
+
+# mmgp, which is optional, so tests/hosts/test_mmgp.py checks these.
+def active_mmgp_adapters(layer: Any) -> list[Any]:
+    """Each is [down, up, bias, DoRA's scale, ...], with None for what it lacks."""
+    adapters = getattr(layer, "_mm_lora_data", None)
+    active = getattr(layer._mm_lora_model, "_loras_active_adapters", None) if adapters else None
+    return [adapters[name] for name in active if name in adapters] if adapters and active else []
