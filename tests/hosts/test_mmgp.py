@@ -326,7 +326,21 @@ def test_a_text_encoder_is_offloaded(tmp_path, cpu_as_cuda):
     assert_same(model(IDS).last_hidden_state, twin(IDS).last_hidden_state)
 
 
-def test_mmgp_does_not_save_packed_weights(tmp_path):
+def test_mmgps_defaults_compute_in_bfloat16(tmp_path, cpu_as_cuda):
     path, twin = stored(tmp_path, Speech)
-    with pytest.raises(pw.PackweightError, match=r"packweight\.save"):
-        offload.save_model(loaded(Speech, path), str(tmp_path / "saved.safetensors"))
+    with init_empty_weights():
+        model = Speech()
+    offload.load_model_data(model, str(path))
+    offload.all({"transformer": model})
+    found, exact = model(IDS), twin(IDS)
+    assert found.dtype == torch.bfloat16 and len(packed(model)) == 4
+    assert torch.dist(found, exact) < 2 * torch.dist(twin.bfloat16()(IDS), exact)
+
+
+def test_a_split_model_is_saved_packed(tmp_path):
+    path, twin = stored(tmp_path, Speech)
+    model = loaded(lambda: Speech(fused=False), path, fused_split_map=SPLIT)
+    pw.save(model.state_dict(), split := tmp_path / "split.gguf")
+    again = loaded(lambda: Speech(fused=False), split)
+    assert packed(again) == packed(model)
+    assert_same(again(IDS), twin(IDS))
