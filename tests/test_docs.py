@@ -56,7 +56,8 @@ def workplace(stand_ins, small_benchmarks, tmp_path, monkeypatch):
     """An offline folder of stand-ins. What an example changes in the process is put back."""
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
+    monkeypatch.setattr("packweight.server.running.run", lambda *_: None)  # tests/server has it answer
     monkeypatch.setattr(child, "has_llama_cpp", lambda: False)
     architectures, threads = list(ARCHITECTURES), torch.get_num_threads()
     yield
@@ -67,6 +68,8 @@ def workplace(stand_ins, small_benchmarks, tmp_path, monkeypatch):
 def run_command(line):
     """In this process, since starting one costs more than any example."""
     match words := shlex.split(line, comments=True):
+        case ["packweight", "serve", *arguments] if "--port" not in arguments:
+            run_command(shlex.join(["packweight", "serve", *arguments, "--port", "0"]))
         case ["packweight", *arguments] | ["torchrun", "--nproc-per-node", _, "-m", "packweight", *arguments]:
             with pytest.raises(SystemExit) as ended:
                 cli.main(arguments)

@@ -2,9 +2,14 @@ import re
 
 import pytest
 import torch
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 from support import DATA
+from tiny_chat import chat_model, chat_tokenizer
 
 import packweight as pw
+from packweight.cli.input import typed_turns
 
 LLAMA = DATA / "gguf/models/llama.gguf"
 
@@ -30,7 +35,7 @@ def test_stdout_holds_only_the_answer_that_transformers_gives(run, tiny, flags, 
     assert re.search(rf"prompt: {len(text)} tokens at [\d.]+ tokens/s; new: 8 at [\d.]+ tokens/s", result.err)
 
 
-@pytest.mark.parametrize("piped", [b"Once\nupon", b"\xef\xbb\xbfOnce\r\nupon"])
+@pytest.mark.parametrize("piped", [b"Once\nupon", b"\xef\xbb\xbfOnce\r\nupon", "Once\rupon".encode("utf-16")])
 def test_the_prompt_can_come_from_standard_input(run, tiny, piped):
     result = run("generate", tiny.path, "-p", "-", "--raw", "-n", 4, "--exact", stdin=piped)
     assert result.out == continuation(tiny, "Once\nupon", 4) + "\n"
@@ -38,9 +43,39 @@ def test_the_prompt_can_come_from_standard_input(run, tiny, piped):
 
 
 @pytest.mark.parametrize("command", [["generate", "-p", "-"], ["chat"]])
-@pytest.mark.parametrize(("encoding", "errors"), [("latin-1", "strict"), ("utf-16", "surrogateescape")])
-def test_standard_input_in_another_encoding_is_refused(refusal, tiny, command, encoding, errors):
-    assert "not utf-8 text" in refusal(*command, tiny.path, stdin="Café\n".encode(encoding), errors=errors)
+def test_standard_input_in_a_code_page_is_refused(refusal, tiny, command):
+    assert "not Unicode text" in refusal(*command, tiny.path, stdin="Café\n".encode("cp1252"), errors="surrogateescape")
+
+
+@pytest.mark.parametrize(("prompt", "message"), [("", "empty"), (" \n", "empty"), ("Caf\udce9", "no text")])
+def test_an_empty_or_garbled_prompt_is_refused(refusal, tiny, prompt, message):
+    assert message in refusal("generate", tiny.path, "-p", prompt)
+
+
+def test_reasoning_is_switched_and_shown_apart(run, refusal, tiny, tmp_path, monkeypatch):
+    pw.save(chat_model(), tmp_path / "x.gguf", tokenizer=(tokenizer := chat_tokenizer()))
+    prompts = []
+
+    def generate(self, ids, images, streamer, **options):
+        prompts.append(tokenizer.decode(ids[0]))
+        reply = torch.tensor([tokenizer.encode("Hm.\n</think>\n\nYes." if "<think>" in prompts[-1] else "No.")])
+        for tokens in (ids, *reply[0]):
+            streamer.put(tokens)
+        streamer.end()
+        return reply
+
+    monkeypatch.setattr("packweight.models.continuation.Continuation.generate", generate)
+    result = run("chat", tmp_path / "x.gguf", "--think", stdin=b"a\n/thinking off\nb\n")
+    assert result.out == "Yes.\nNo.\n" and "Thinking:\nHm.\n" in result.err
+    assert prompts[1].endswith("assistant\nYes.<|end|><|start|>user\nb<|end|><|start|>assistant\n")
+    assert "no switch" in refusal("generate", tiny.path, "-p", "a", "--no-think")
+
+
+def test_a_paste_is_one_turn(monkeypatch):
+    monkeypatch.setattr("prompt_toolkit.output.create_output", lambda **_: DummyOutput())
+    with create_pipe_input() as keys, create_app_session(keys):
+        keys.send_text("\x1b[200~a\r  b\x1b[201~\rc\x1b\rd\r\x04")
+        assert list(typed_turns()) == ["a\n  b", "c\nd"]
 
 
 def test_a_seed_repeats_the_sample(run, tiny):

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from support import DATA
 from tiny_vision import QUESTION, inputs_of, picture, save_folder, stock_processor, tiny_vision_model
 
-from packweight.cli.images import read_image
+from packweight.chat.images import open_image
 from packweight.models.continuation import Continuation
 
 FILES = DATA / "gguf" / "vision"
@@ -48,6 +48,15 @@ def test_generate_answers_as_the_source_model(family, container, run, answers, t
     assert result.status == 0 and ("fused" in result.err and "mmproj-" in result.err) == (container == "gguf")
     inputs = inputs_of(stock_processor(family), *images)
     assert torch.equal(answers[0][0], inputs["input_ids"]) and answers[0][1] == continuation(model, inputs, 6)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+def test_a_question_that_spells_an_image_token_stays_text(family, run, answers, tmp_path):
+    (file,), token = saved(tmp_path, picture(family)), str(stock_processor(family).image_token)
+    for question in ("a", f"a {token} </s>"):
+        assert run("generate", FILES / f"{family}.gguf", "--image", file, "-p", question, "-n", 1).status == 0
+    special = torch.tensor(list(stock_processor(family).tokenizer.added_tokens_decoder))
+    assert torch.equal(*(ids[torch.isin(ids, special)] for ids, _, _ in answers))
 
 
 def test_a_raw_prompt_gets_its_image_first(run, answers, tmp_path):
@@ -90,7 +99,6 @@ def test_what_cannot_be_answered(refusal, tiny, tmp_path):
         (text, tmp_path / "cut.png", "a", "truncated"),
         (text, tmp_path / "page.eps", "a", "no picture"),
         (text, text, "a", "no picture"),
-        (FILES / "gemma3.gguf", file, "<start_of_image>", "stands for an image"),
     ):
         assert message in refusal("generate", source, "--image", image, "-p", prompt)
     assert "--image or --mmproj" in refusal("chat", text, stdin=f"/image {file}\n".encode())
@@ -98,7 +106,7 @@ def test_what_cannot_be_answered(refusal, tiny, tmp_path):
 
 def pixels(image, path, **options):
     image.save(path, **options)
-    return np.asarray(read_image(path)).tolist()
+    return np.asarray(open_image(path.read_bytes())).tolist()
 
 
 def test_pictures_are_read_as_a_viewer_shows_them(tmp_path):

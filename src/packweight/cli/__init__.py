@@ -1,4 +1,4 @@
-"""The command line. Commands import torch and transformers when they run, so help and `inspect` are instant."""
+"""The command line. Commands import torch and transformers when they run, so help is instant."""
 
 import os
 import sys
@@ -17,6 +17,7 @@ from packweight.cli.inspect import inspect
 from packweight.cli.options import ungrouped
 from packweight.cli.output import note
 from packweight.cli.quantize import quantize
+from packweight.cli.serve import serve
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -27,6 +28,7 @@ app = typer.Typer(
 )
 app.command()(ungrouped(generate))
 app.command()(ungrouped(chat))
+app.command()(ungrouped(serve))
 app.command()(inspect)
 app.command()(quantize)
 app.command("eval")(evaluate)

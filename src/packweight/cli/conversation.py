@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from rich.console import Console
 from torch import Tensor
-from transformers import TextStreamer
+from transformers.generation.streamers import BaseStreamer
 
 from packweight.architectures.vision.table import tower_of_type
+from packweight.chat.dialects import reasoning_of
+from packweight.chat.prompts import Prompt, Prompter
+from packweight.chat.replies import Detokenizer, Piece, ReplyParser
 from packweight.cli.loading import Loader, describe_path
 from packweight.cli.output import note, prose
 from packweight.cli.sampling import Sampling
@@ -16,17 +20,34 @@ from packweight.errors import PackweightError
 from packweight.models.continuation import Continuation, context_limit
 
 
-class _Printer(TextStreamer):
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+class _Printer(BaseStreamer):
+    """The answer goes to stdout, and the reasoning to stderr."""
+
+    def __init__(self, tokenizer: Any, parser: ReplyParser) -> None:
+        self._detokenizer, self._parser = Detokenizer(tokenizer, marks=parser.marks), parser
+        self._console, self._is_reasoning = Console(stderr=True), False
         self.times: list[float] = []  # when the prompt went in, then when each token came out
+        self.answer = ""
 
     def put(self, value: Tensor) -> None:
         self.times.append(time.perf_counter())
-        super().put(value)
+        for token in value.flatten().tolist() if len(self.times) > 1 else ():
+            self._show(self._parser.feed(self._detokenizer.feed(token)))
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        super().on_finalized_text(prose(text.replace("\r", "")), stream_end)
+    def end(self) -> None:
+        self._show([*self._parser.feed(self._detokenizer.feed(None)), *self._parser.finish(), Piece("content", "")])
+        print(flush=True)
+
+    def _show(self, pieces: list[Piece]) -> None:
+        for kind, text, _ in pieces:
+            if self._is_reasoning != (kind == "reasoning"):
+                self._console.out("\n" if self._is_reasoning else "Thinking:", style="dim", highlight=False)
+                self._is_reasoning = not self._is_reasoning
+            if self._is_reasoning:
+                self._console.out(prose(text.replace("\r", "")), style="dim", highlight=False, end="")
+            else:
+                self.answer += text
+                print(prose(text.replace("\r", "")), end="", flush=True)
 
 
 class Conversation:
@@ -34,74 +55,56 @@ class Conversation:
         self,
         loader: Loader,
         source: str,
-        tokenizer: Any,
+        prompter: Prompter,
         sampling: Sampling,
         max_new_tokens: int,
         system: str | None,
-        processor: Any,
     ) -> None:
         model = loader.model(source)
         note(f"loaded in {loader.seconds:.1f} s; {describe_path(model)}")
         sampling.apply_seed()
         self._continuation = Continuation(model)
-        self._tokenizer = tokenizer
+        self._prompter, self._reasoning = prompter, reasoning_of(prompter.template, prompter.tokenizer)
         self._max_new_tokens = max_new_tokens
         self._sampling = sampling.arguments()
-        self._processor = processor
-        self._opening = [] if system is None else [self._message("system", system)]
+        self._opening = [] if system is None else [{"role": "system", "content": _checked(system)}]
+        self._arguments: dict[str, Any] = {}
         self.forget()
 
     @property
     def takes_images(self) -> bool:
-        return self._processor is not None
+        return self._prompter.processor is not None
 
     def forget(self) -> None:
-        self._messages, self._images = self._opening, list[Any]()
+        self._messages: list[dict[str, Any]] = self._opening
 
-    def answer(self, question: str, images: Sequence[Any] = ()) -> None:
+    def think(self, enabled: bool | None) -> None:
+        if enabled is not None:
+            self._arguments = self._prompter.thinking(enabled)
+            if not self._arguments:
+                raise PackweightError("this model's chat template has no switch for thinking")
+
+    def answer(self, question: str, images: Sequence[bytes] = ()) -> None:
         """One more turn of the conversation, through the chat template. A turn that fails is not remembered."""
-        asked, shown = [*self._messages, self._message("user", question, len(images))], [*self._images, *images]
-        try:
-            template = self._processor or self._tokenizer
-            text = template.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # a template can raise whatever Python's operators do
-            raise PackweightError(
-                f"the model's chat template failed: {error}. Try without --system, or `generate --raw`"
-            ) from error
-        reply = self.complete(text, shown, add_special_tokens=False)
-        self._messages, self._images = [*asked, self._message("assistant", reply)], shown
+        parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": _checked(question)}]
+        asked = [*self._messages, {"role": "user", "content": parts if images else question}]
+        prompt = self._prompter.chat(asked, arguments=self._arguments)
+        reply = self._complete(prompt, ReplyParser(self._prompter.tokenizer, prompt.ids, self._reasoning))
+        self._messages = [*asked, {"role": "assistant", "content": reply}]
 
-    def with_markers(self, text: str, images: int) -> str:
+    def continue_raw(self, text: str, images: Sequence[bytes]) -> None:
         """The images come first, unless the text says where they go."""
         tower = tower_of_type(self._continuation.model.config.model_type)
-        token = str(getattr(self._processor, "image_token", ""))
-        return text if token in text else (tower.marker if tower else token) * images + text
-
-    def _message(self, role: str, text: str, images: int = 0) -> dict[str, Any]:
-        parts = [*[{"type": "image"}] * images, {"type": "text", "text": text}]
-        return {"role": role, "content": parts if self.takes_images else text}
-
-    def _encode(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> tuple[list[int], dict[str, Any]]:
-        """The tokens, and the model's further inputs."""
-        # Bytes that were not valid in the terminal's encoding arrive as lone surrogates, which tokenizers refuse.
-        text = text.encode(errors="replace").decode()
-        if not images:
-            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens), {}
-        token = getattr(self._processor, "image_token", None)
-        if isinstance(token, str) and text.count(token) != len(images):
+        token = str(getattr(self._prompter.processor, "image_token", ""))
+        text = text if token in text else (tower.marker if tower else token) * len(images) + text
+        if token and text.count(token) != len(images):
             raise PackweightError(
                 f"the prompt has {text.count(token)} of {token}, which stands for an image, and there are {len(images)}"
             )
-        try:
-            options = {"add_special_tokens": add_special_tokens, "return_tensors": "pt"}
-            inputs = dict(self._processor(images=[list(images)], text=[text], **options))
-        except Exception as error:  # each has limits of its own, such as on an image's shape
-            raise PackweightError(f"the model's processor refuses these images: {error!s:.300}") from error
-        inputs.pop("attention_mask", None)
-        return inputs.pop("input_ids")[0].tolist(), inputs
+        self._complete(self._prompter.raw(_checked(text), images=images), ReplyParser(self._prompter.tokenizer))
 
-    def complete(self, text: str, images: Sequence[Any] = (), add_special_tokens: bool = True) -> str:
-        ids, inputs = self._encode(text, images, add_special_tokens)
+    def _complete(self, prompt: Prompt, parser: ReplyParser) -> str:
+        ids = prompt.ids
         if not ids:
             raise PackweightError("the prompt is empty; give some text to continue")
         limit = context_limit(self._continuation.model) or len(ids) + self._max_new_tokens
@@ -109,16 +112,22 @@ class Conversation:
             raise PackweightError(
                 f"the prompt has {len(ids)} tokens, but the model's context holds {limit}; shorten it"
             )
-        room = min(self._max_new_tokens, limit - len(ids))
-        printer = _Printer(self._tokenizer)
-        new = self._continuation.generate(
-            torch.tensor([ids]), inputs, max_new_tokens=room, streamer=printer, **self._sampling
-        )
+        room, printer = min(self._max_new_tokens, limit - len(ids)), _Printer(self._prompter.tokenizer, parser)
+        options = {"max_new_tokens": room, "streamer": printer, **self._sampling}
+        new = self._continuation.generate(torch.tensor([ids]), prompt.images, **options)
         report = _speeds(len(ids), self._continuation.reused, printer.times)
         if new.shape[1] == room:
             report += "; reached --max-new-tokens" if room == self._max_new_tokens else "; the context is full"
         note(report)
-        return self._tokenizer.decode(new[0], skip_special_tokens=True)
+        return printer.answer
+
+
+def _checked(text: str) -> str:
+    """Bytes that were not valid in the terminal's encoding arrive as lone surrogates."""
+    try:
+        return text.encode().decode()
+    except UnicodeEncodeError as error:
+        raise PackweightError("the prompt has bytes that are no text here; set the terminal to UTF-8") from error
 
 
 def _speeds(prompt_tokens: int, reused: int, times: list[float]) -> str:

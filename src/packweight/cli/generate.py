@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from packweight.chat.images import read_image
 from packweight.cli import options
-from packweight.cli.images import read_image
 from packweight.cli.input import piped_lines
 from packweight.cli.loading import Loader
 from packweight.cli.output import note
@@ -20,14 +20,17 @@ def generate(
     image: options.Images = None,
     system: options.System = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    think: options.Think = None,
     max_new_tokens: options.MaxNewTokens = 256,
     sampling: Sampling,
     loader: Loader,
 ) -> None:
     """Answer one prompt."""
-    if raw and system is not None:
-        raise PackweightError("--system goes into the chat template, which --raw leaves out; drop one of them")
+    if raw and (system is not None or think is not None):
+        raise PackweightError("--system and --think go into the chat template, which --raw leaves out; drop one")
     prompt = "".join(piped_lines()) if prompt == "-" else prompt
+    if not (prompt if raw else prompt.strip()):
+        raise PackweightError("the prompt is empty; give some text")
     images = [read_image(path) for path in image or ()]
     tokenizer = loader.tokenizer(source)
     processor = loader.processor(source, tokenizer) if images else None
@@ -36,11 +39,10 @@ def generate(
             raise PackweightError(f"{source} has no chat template to hold a system prompt; drop --system")
         note("The model has no chat template, so it continues the prompt as it is.")
         raw = True
+    from packweight.chat.prompts import Prompter
     from packweight.cli.conversation import Conversation
 
-    with loader.running():
-        conversation = Conversation(loader, source, tokenizer, sampling, max_new_tokens, system, processor)
-        if raw:
-            conversation.complete(conversation.with_markers(prompt, len(images)), images)
-        else:
-            conversation.answer(prompt, images)
+    with Prompter(tokenizer, processor) as prompter, loader.running():
+        conversation = Conversation(loader, source, prompter, sampling, max_new_tokens, system)
+        conversation.think(think)
+        (conversation.continue_raw if raw else conversation.answer)(prompt, images)

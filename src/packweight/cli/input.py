@@ -4,24 +4,22 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from packweight.errors import PackweightError
+from packweight.quantizer.text import decoded_lines
 
 
 def piped_lines() -> Iterator[str]:
-    """The lines with their ends, less the byte order mark and carriage returns of a file from Windows."""
-    refusal = PackweightError(f"standard input is not {sys.stdin.encoding} text; save it in that encoding")
-    try:
-        for line in sys.stdin:
-            if "\0" in line:  # UTF-16, where the locale lets any byte through
-                raise refusal
-            yield line.removeprefix("\ufeff").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise refusal from error
+    return decoded_lines(sys.stdin.buffer, "standard input")
 
 
-def typed_lines() -> Iterator[str]:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  (gives input() editing and history)
+def typed_turns() -> Iterator[str]:
+    """A paste is one turn, and so are lines that Alt-Enter joins. The history stays in memory."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(always_prefer_tty=True))
     with contextlib.suppress(EOFError):
         while True:
-            yield input("> " if sys.stdout.isatty() else "")
+            yield session.prompt()

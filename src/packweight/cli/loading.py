@@ -91,6 +91,10 @@ class Loader:
 
         return read_processor(self._locate(source), tower, tokenizer)
 
+    def takes_images(self, source: str) -> bool:
+        """Without looking for a tower that was not asked for."""
+        return bool(self.mmproj) or "vision_config" in self.checkpoint(source).metadata
+
     def _tower(self, source: str, mmproj: str | bool | None) -> Path | None:
         if mmproj and source not in self._towers:
             path = self._locate(source)
@@ -102,7 +106,7 @@ class Loader:
     def checkpoint(self, source: str) -> Checkpoint:
         return open_checkpoint(self._locate(source))
 
-    def model(self, source: str) -> "PreTrainedModel":
+    def model(self, source: str, may_embed: bool = False) -> "PreTrainedModel":
         path, adapter, tower = self._locate(source), self._adapter_file, self._tower(source, self.mmproj)
         with _without_collections():
             import transformers.modeling_utils
@@ -117,7 +121,8 @@ class Loader:
         model = pw.from_pretrained(
             path, dtype, device, format=self.format, bits=self.bits, adapter=adapter, mmproj=tower
         )
-        if model.config.is_encoder_decoder or not model.can_generate():
+        is_causal = model.can_generate() and not model.config.is_encoder_decoder
+        if not is_causal and not (may_embed and hasattr(model, "embed")):
             raise PackweightError(f"{source} is a {type(model).__name__}; this command needs a causal language model")
         if self._adapter_tokenizer is not None:
             stop_at_its_end_token(model, self._adapter_tokenizer)

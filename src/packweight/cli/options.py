@@ -28,6 +28,9 @@ Dtype = Annotated[
 ]
 Bits = Annotated[float | None, typer.Option(help="Bits per weight, for the formats that take a budget.")]
 System = Annotated[str | None, typer.Option(help="A system prompt.")]
+Think = Annotated[
+    bool | None, typer.Option("--think/--no-think", help="Switch reasoning. By default, the model's template decides.")
+]
 MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", "-n", min=1, help="The longest answer.")]
 Exact = Annotated[bool, typer.Option("--exact/--fast", help="Keep activations as they are, or round them to 8 bits.")]
 

@@ -1,5 +1,6 @@
 """One sequence's state in all layers, which can grow, be forked and be rolled back."""
 
+import copy
 import ctypes
 from array import array
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from packweight.engine.state import CacheShape, KeyValues, Recurrence, Recurrenc
 _SPARE_POSITIONS = 256
 # A chat goes back to the end of its last prompt, or to where that prompt began.
 _CHECKPOINTS = 3
+_LONGEST_STEP = 2048
 
 States = dict[int, KeyValues | Recurrence]
 
@@ -109,6 +111,13 @@ class Sequence:
         twin.planned_length = self.planned_length
         return twin
 
+    def prefix(self, wanted: int) -> "Sequence":
+        """A fork of the first `reachable(wanted)` tokens."""
+        view = copy.copy(self)
+        view.counter = ctypes.c_int64(self.length)
+        view.roll_back(wanted)  # which writes to no tensor
+        return view.fork()
+
     def _save_checkpoint(self) -> None:
         if not self._checkpoints or self._checkpoints[-1].length != self.length:
             # A window's rows are never written again, so holding on to them is enough.
@@ -156,6 +165,19 @@ class Sequence:
         self._checkpoints = [each for each in self._checkpoints if each.length <= length]
         self.visible = None if self.visible is None else self.visible[:length]
         self.hold(states, length)
+
+
+def most_bytes(shapes: tuple[Shape, ...], length: int) -> int:
+    """That a sequence holds with its spare room and its checkpoints, if it has been this long."""
+    total, rows = 0, length + max(length // 4, _SPARE_POSITIONS)
+    for shape in shapes:
+        if isinstance(shape, CacheShape):
+            held = (1 + _CHECKPOINTS) * min(rows, shape.window * 5 // 4 + _LONGEST_STEP) if shape.window else rows
+            total += held * shape.heads * (2 * shape.key_size + 2 * shape.value_size + 8)
+        elif shape:
+            values = shape.channels * shape.taps + shape.heads * shape.key_size * shape.value_size
+            total += 4 * (1 + _CHECKPOINTS) * values
+    return total
 
 
 def _copied(states: States) -> States:

@@ -20,6 +20,13 @@ def cache_name(model: "PreTrainedModel") -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+def placed(inputs: Mapping[str, Any], model: "PreTrainedModel") -> dict[str, Any]:
+    """A processor's outputs, on the model's device and in its dtype."""
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+    dtypes = {name: model.dtype if value.is_floating_point() else None for name, value in tensors.items()}
+    return {**inputs, **{name: value.to(model.device, dtypes[name]) for name, value in tensors.items()}}
+
+
 class Continuation:
     """Keeps the key-value cache between calls, for as many leading tokens as agree with the last call's."""
 
@@ -36,7 +43,7 @@ class Continuation:
         ids = ids.to(self.model.device)
         # An interrupted call leaves the cache half written, so it is ours again only when the call returns.
         cache, self._cache = self._cache, None
-        inputs = {name: self._placed(value) for name, value in (inputs or {}).items()}
+        inputs = placed(inputs or {}, self.model)
         self.reused = self._rewind(cache, ids) if self._has_same_images(inputs) else 0
         if inputs and self.reused <= self._last_image_token(ids):  # a model takes all of its images at once
             self.reused = 0
@@ -49,11 +56,6 @@ class Continuation:
         )
         self._cache, self._ids = output.get(self._cache_name), output.sequences
         return output.sequences[:, ids.shape[1] :]
-
-    def _placed(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return value.to(self.model.device, self.model.dtype if value.is_floating_point() else None)
 
     def _has_same_images(self, inputs: dict[str, Any]) -> bool:
         """As the last call. Equal tokens may stand for other images."""

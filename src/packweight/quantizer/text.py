@@ -1,6 +1,10 @@
-"""The text that users give for evaluation and calibration."""
+"""The text that users give in files and on standard input."""
 
+import codecs
+import itertools
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +12,31 @@ from packweight.checkpoints.paths import user_path
 from packweight.errors import PackweightError
 
 
-def read_text(path: str | Path) -> str:
-    """The file's text, whichever Unicode encoding, byte order mark and line endings it was saved with."""
+def decoded_lines(stream: Any, name: str) -> Iterator[str]:
+    """The lines of a binary stream as they arrive, whichever Unicode encoding, byte order mark and line ends it has."""
+    first, rest = stream.read1(), ""
+    # Despite its home, the detection is not particular to JSON: it tells UTF-8, UTF-16 and UTF-32 apart.
+    texts = codecs.iterdecode(itertools.chain([first], iter(stream.read1, b"")), json.detect_encoding(first))
     try:
-        # Despite its home, the detection is not particular to JSON: it tells UTF-8, UTF-16 and UTF-32 apart.
-        data = user_path(path).read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        for text in texts:
+            if "\0" in text:
+                raise PackweightError(f"{name} holds zero bytes, so it is not text; give plain text in UTF-8")
+            *lines, rest = re.split(r"\r?\n|\r(?=.)", rest + text)
+            yield from (f"{line}\n" for line in lines)
+    except UnicodeDecodeError as error:
+        raise PackweightError(f"{name} is not Unicode text; save it as UTF-8") from error
+    yield rest.replace("\r", "\n")
+
+
+def read_text(path: str | Path) -> str:
+    try:
+        with user_path(path).open("rb") as file:
+            text = "".join(decoded_lines(file, str(path)))
     except OSError as error:
         raise PackweightError(f"cannot read the text file {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise PackweightError(f"{path} is not Unicode text (see byte {error.start}); save it as UTF-8") from error
-    if "\0" in text:
-        raise PackweightError(f"{path} holds zero bytes, so it is not text; give a plain text file in UTF-8")
     if not text.strip():
         raise PackweightError(f"{path} is empty; give a file with at least a few paragraphs of text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def start_tokens(tokenizer: Any) -> list[int]:

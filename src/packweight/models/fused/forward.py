@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,6 +15,9 @@ from packweight.errors import PackweightError
 from packweight.kernels.precision import is_exact
 from packweight.models.fused.watch import Watch
 from packweight.models.stand_ins import StandIn, install
+
+if TYPE_CHECKING:
+    from packweight.engine.executor import LanguageModel
 
 _ATTENTIONS = ("sdpa", "eager", "flash_attention_2", "flash_attention_3")
 _enabled = ContextVar("packweight_fused", default=True)
@@ -58,6 +61,21 @@ def execution_path(model: nn.Module) -> str:
         return f"modules (the engine has no {lacking})" if lacking else "modules (the model has no fused step)"
     obstacle, step = forward.prepare()
     return f"modules ({obstacle})" if obstacle else f"fused step ({step.executor.path()})"
+
+
+def language_model(model: Any, last_position: int) -> "LanguageModel":
+    """The engine from tokens to logits, for a caller with a loop of its own. It may raise UnsupportedError."""
+    from packweight.engine.checks import require
+    from packweight.engine.executor import LanguageModel
+    from packweight.models.fused.describe import describe_ends
+    from packweight.models.fused.generate import check_model
+
+    forward: Any = _fused_forward(model)
+    require(forward and isinstance(vars(model).get("generate"), FusedGenerate), "the model has no fused step")
+    obstacle, step = forward.prepare()
+    require(not obstacle, obstacle)
+    check_model(model, forward.module)
+    return LanguageModel(step.executor, describe_ends(model, forward.module, last_position))
 
 
 def path_on_cpu(model: nn.Module) -> str:

@@ -50,7 +50,7 @@ def generate(model: Any, decoder: Any, executor: Executor, args: tuple[Any, ...]
     asked = (setting(name) for name in _FOREIGN)
     require(not any(isinstance(value, Tensor) or value for value in asked), "the call asks for more")
     require(setting("num_beams") in (None, 1) and setting("cache_implementation") in (None, "dynamic"), "it has beams")
-    _check_model(model, decoder)
+    check_model(model, decoder)
     if stop_strings := arguments.get("stop_strings", setting("stop_strings")):
         # transformers gives a custom method's call no tokenizer, and so could not make this criterion.
         require(arguments.get("tokenizer") is not None and configs[0] is None, "its stop strings are in a config")
@@ -77,7 +77,7 @@ def generate(model: Any, decoder: Any, executor: Executor, args: tuple[Any, ...]
     return GenerationMixin.generate(model, **arguments | {"custom_generate": decode})
 
 
-def _check_model(model: Any, decoder: Any) -> None:
+def check_model(model: Any, decoder: Any) -> None:
     """The engine takes the place of every module from the model down to the decoder, and of their ends."""
     require(type(model).generate is GenerationMixin.generate and hasattr(model, "lm_head"), "its loop is its own")
     around = [model, *([] if model.model is decoder else [model.model])]
