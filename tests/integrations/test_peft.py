@@ -235,7 +235,7 @@ def test_trained_tokens_act_and_learn_as_on_a_dense_table(model_type):
     base, results = packed_model(model_type, tie_word_embeddings=True), []
     for each in (dense_twin(base), base):
         torch.manual_seed(0)
-        model = get_peft_model(each, lora(model_type, target_modules=["v_proj"], trainable_token_indices=[0, 9, 5]))
+        model = get_peft_model(each, lora("llama", target_modules=["v_proj"], trainable_token_indices=[0, 9, 5]))
         (rows,) = (weight for name, weight in model.named_parameters() if "tokens_delta" in name)
         rows.data *= -1
         ids = torch.tensor([[0, 5, 7, 9, 5, 0, 3]])

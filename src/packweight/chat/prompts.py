@@ -1,6 +1,7 @@
 """Makes prompts in a process of its own, since a chat template is a stranger's program that may never end."""
 
 import contextlib
+import functools
 import inspect
 import multiprocessing
 import os
@@ -61,9 +62,14 @@ class Prompter:
 
     def thinking(self, enabled: bool) -> dict[str, Any]:
         """The template's arguments that switch reasoning on or off. There are none if it has no switch."""
+        return dict.fromkeys(self._switches, enabled)
+
+    @functools.cached_property
+    def _switches(self) -> list[str]:
+        """Many templates have "thinking" as a mere word, so each name is tried."""
+        ask = functools.partial(self.chat, [{"role": "user", "content": "Why?"}], None)
         names = (name for name in ("enable_thinking", "thinking") if self.takes(name))
-        # "thinking" is also a key of messages, and a word of system prompts.
-        return {name: enabled for name in names if re.search(rf"(?:if|not|and|or|=)\s+{name}\b", self.template)}
+        return [name for name in names if ask({name: True}) != ask({name: False})]
 
     def chat(
         self, messages: Messages, tools: Any = None, arguments: Mapping[str, Any] = {}, answer: bool = True

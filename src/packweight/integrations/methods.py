@@ -60,7 +60,9 @@ class SavePretrained(StandIn):
         is_other_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
         if not given.get("is_main_process", True) or (is_other_rank and torch.distributed.get_rank()):
             return None
-        save_pretrained(model, folder, state, _byte_count(given.get("max_shard_size") or 0))
+        save_pretrained(
+            model, folder, state, _byte_count(given.get("max_shard_size") or 0), bool(given.get("overwrite"))
+        )
         if not hasattr(model, "save_config"):  # many scripts call `config.save_pretrained` next
             written = json.loads((Path(folder).expanduser() / "config.json").read_bytes())
             for key in LAYOUT_KEYS:

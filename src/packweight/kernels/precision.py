@@ -9,8 +9,9 @@ from packweight.errors import PackweightError
 
 _exact: ContextVar[bool | None] = ContextVar("packweight_exact", default=None)
 # Autograd's threads get no context variables from the caller of `backward`, but they do get the dispatch keys that it
-# excludes. No tensor has this key, so excluding it does nothing else.
-_MARK = upstream.dispatch_key("TESTING_ONLY_GenericMode")
+# excludes. No tensor has this key, so excluding it does nothing else. It has to rank below the Python key, since torch
+# excludes all above that during __torch_dispatch__.
+_MARK = upstream.dispatch_key("FPGA")
 
 
 def is_exact() -> bool:

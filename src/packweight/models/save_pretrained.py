@@ -26,7 +26,7 @@ from packweight.tensor import PackedTensor
 
 
 def save_pretrained(
-    model: Any, path: str | os.PathLike[str], given: Mapping[str, Tensor] | None, shard_bytes: int
+    model: Any, path: str | os.PathLike[str], given: Mapping[str, Tensor] | None, shard_bytes: int, overwrite: bool
 ) -> None:
     state, output = saved_state(model, given), FolderOutput(path, overwrite=True)
     is_stock = is_transformers_model(model) and type(model).__module__.startswith("transformers.")
@@ -37,7 +37,7 @@ def save_pretrained(
         reopens=True,
         shard_bytes=shard_bytes,
     )
-    with guarding_source(output, model, overwrite=False):
+    with guarding_source(output, model, overwrite):
         output.kept |= set(companions_in(output.target))
         if is_stock:
             write_model(output, model, state, storage)

@@ -123,7 +123,8 @@ def _origin(source: Any) -> Origin:
 def _refuse_unsaveable(source: Any, state: Mapping[str, Tensor]) -> None:
     if getattr(source, "peft_config", None) and any(".base_layer." in name for name in state):
         raise PackweightError(
-            "this model has adapters; save them alone with its `save_pretrained`, or `merge_and_unload()` them first"
+            "this model has adapters; save them alone with the PeftModel's `save_pretrained`, or merge them first, "
+            "with `merge_and_unload()` or `packweight quantize BASE OUTPUT --adapter ADAPTER`"
         )
     for name, tensor in state.items():
         is_cut = isinstance(tensor, PackedTensor) and any(part.layout.spare_columns for part in tensor.parts)

@@ -21,7 +21,11 @@ def _message(message: Message, prompter: Prompter) -> dict[str, Any]:
         result["reasoning_content"] = reasoning
         if not result["content"]:  # gpt-oss has a name of its own, and takes only one of the two
             result["thinking"] = reasoning
-    return result | ({"tool_calls": list(map(_call, message.tool_calls))} if message.tool_calls else {})
+    calls = list(map(_call, message.tool_calls))
+    if calls and "tool_calls" not in prompter.template:  # it would drop them
+        lines = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
+        return result | {"content": "\n".join(filter(None, (str(result["content"]), *lines)))}
+    return result | ({"tool_calls": calls} if calls else {})
 
 
 def _content(message: Message, prompter: Prompter) -> Any:
