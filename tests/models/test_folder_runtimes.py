@@ -81,15 +81,9 @@ def test_layers_that_transformers_cannot_run_packed_are_saved_dense_unless_exten
     assert packed_formats(pw.from_pretrained(tmp_path / "extended")) == packed_formats(model) != {}
 
 
-def test_experts_in_a_form_of_our_own_open_through_our_quantizer(tmp_path):
-    pw.save(model := pw.quantize_model(tiny_model("gpt_oss"), "nf4"), tmp_path)
-    assert "import packweight" in (tmp_path / "config.json").read_text()
-    for opened in (pw.from_pretrained(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
-        assert packed_formats(opened) == packed_formats(model)
-
-
-def test_transformers_never_runs_packed_experts_as_random_ones(tmp_path):
-    model = pw.quantize_model(tiny_model("mixtral"), "nf4")
+@pytest.mark.parametrize("model_type", ["gpt_oss", "mixtral"])
+def test_transformers_never_runs_packed_experts_as_random_ones(model_type, tmp_path):
+    model = pw.quantize_model(tiny_model(model_type), "nf4")
     with pytest.warns(UserWarning, match='skip="experts"'):
         pw.save(model, tmp_path)
     assert packed_formats(pw.from_pretrained(tmp_path)) == packed_formats(model)

@@ -175,7 +175,7 @@ def _processed(inputs: dict[str, Any], has_images: bool) -> Prompt:
 
 
 def _parts(content: Any) -> list[dict[str, Any]]:
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    parts: Any = [{"type": "text", "text": content}] if isinstance(content, str) else content
     return [{**part, "image": open_image(part["image"])} if part["type"] == "image" else part for part in parts]
 
 

@@ -112,7 +112,7 @@ def find_call_format(prompter: Prompter, reasoning: Reasoning | None, end_tokens
     schema = {"type": "object", "properties": properties, "required": list(properties)}
     tools = [{"type": "function", "function": {"name": "get_weather", "description": "Rain?", "parameters": schema}}]
     call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "get_weather", "arguments": arguments}}
-    messages = [{"role": "user", "content": "Rain?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    messages: Any = [{"role": "user", "content": "Rain?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
     try:
         asked, answered = prompter.chat(messages[:1], tools).ids, prompter.chat(messages, tools, answer=False).ids
     except PackweightError:

@@ -151,7 +151,7 @@ class Generator:
         return Rules(self._end_tokens, self._settings.suppress_tokens or (), stop, bias, alternatives, one_call)
 
     def _samplers(self, request: GenerationRequest, prompt: Prompt) -> list[Any]:
-        values = {}
+        values: dict[str, Any] = {}
         for name, default in _DEFAULTS.items():
             given = (getattr(request, name), getattr(self._settings, name, None), default)
             values[name] = max(next(value for value in given if value is not None), 0)
