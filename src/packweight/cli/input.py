@@ -19,7 +19,7 @@ def typed_turns() -> Iterator[str]:
 
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(always_prefer_tty=True))
+    session = PromptSession[str]([("ansigreen", "> ")], key_bindings=keys, output=create_output(always_prefer_tty=True))
     with contextlib.suppress(EOFError):
         while True:
             yield session.prompt()
