@@ -1,6 +1,7 @@
 """Images and embeddings."""
 
 import base64
+import functools
 import io
 
 import openai
@@ -38,3 +39,18 @@ def test_an_image_is_answered_as_by_generate(family, fused, serve, tmp_path):
     for url in (str(file), file.as_uri(), "http://127.0.0.1:1/a.png", "data:image/png;base64,AAAA"):
         with pytest.raises(openai.BadRequestError, match="no picture" if "data:" in url else "inline"):
             create(**question(url))
+
+
+def test_embeddings_are_those_of_embed(serve):
+    path, texts = DATA / "gguf/embedders/bert.gguf", ["a b", "c", "b a c"] * 7
+    served = serve(model := pw.from_pretrained(path), tokenizer := pw.load_tokenizer(path))
+    create, ids = functools.partial(served.client.embeddings.create, model="tiny"), tokenizer(texts).input_ids
+    for fields in ({"input": texts}, {"input": ids, "encoding_format": "float"}):
+        answer = create(**fields)
+        torch.testing.assert_close(torch.tensor([each.embedding for each in answer.data]), model.embed(texts))
+        assert answer.usage.prompt_tokens == sum(map(len, ids))
+    for fields in ({"input": "a " * 9999}, {"input": ""}, {"input": [10**6]}, {"input": "a", "dimensions": 3}):
+        with pytest.raises(openai.BadRequestError):
+            create(**fields)
+    with pytest.raises(openai.BadRequestError, match="generates no text"):
+        served.client.chat.completions.create(**question(""))

@@ -16,11 +16,16 @@ from packweight.formats.matrix import PackedMatrix
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
 
+def refuse_nan(codes: Tensor) -> None:
+    """The loop for scaled weights would take it for a number."""
+    if codes.max() == 0xFF or codes.view(torch.int8).max() == 0x7F:
+        raise PackweightError("it holds NaN; the checkpoint is damaged")
+
+
 def from_stored(name: str, codes: Tensor, scales: Tensor, block: tuple[int, int]) -> PackedMatrix:
     """`codes` [..., out, in] with a scale for each block of rows and columns. Those at the edges may be partial."""
     (outputs, columns), data = codes.shape[-2:], codes.view(torch.uint8)
-    if data.max() == 0xFF or data.view(torch.int8).max() == 0x7F:
-        raise PackweightError("it holds NaN; the checkpoint is damaged")
+    refuse_nan(data)
     step = step_of_groups(block[1], columns, smallest=32)
     layout = Layout(name, "f8_e4m3", columns, planar.FLOAT_NAMES[scales.dtype], step)
     of_rows = scales.index_select(-2, torch.arange(outputs, device=scales.device) // block[0])

@@ -11,6 +11,7 @@ from torch import Tensor
 from packweight.checkpoints.gguf.header import Entry, Header
 from packweight.checkpoints.gguf.types import FILE_BLOCKS, SWAPPED_FIELDS
 from packweight.errors import PackweightError
+from packweight.formats.float8 import refuse_nan
 from packweight.formats.layout import Layout
 from packweight.formats.matrix import PackedMatrix
 from packweight.tensor import PackedTensor
@@ -49,6 +50,8 @@ def _matrix(raw: Tensor, entry: Entry, shape: tuple[int, ...], scale: Tensor | N
     if rows.shape[-1] < layout.row_bytes:  # f8_e4m3 is stored value by value
         rows = F.pad(rows, (0, layout.row_bytes - rows.shape[-1]))
     if scale is not None:
+        if entry.type == "f8_e4m3":
+            refuse_nan(rows)
         layout = replace(layout, scales="f32")
         headers = scale.view(torch.uint8).view(-1, *[1] * (len(stack) - 1), 4).expand(*stack, 4)
         rows = torch.cat([headers, rows], dim=-1)
