@@ -206,3 +206,30 @@ def test_sentence_transformers_opens_a_folder_made_from_a_file(tmp_path):
     folder = quantize_checkpoint(FILES / "gemma.gguf", tmp_path / "folder", "f32")
     model = pytest.importorskip("sentence_transformers").SentenceTransformer(str(folder))
     assert relative_error(model.encode(TEXTS, convert_to_tensor=True), EXPECTED["gemma"]) < 1e-5
+
+
+def test_a_model_in_training_embeds_without_dropout_and_stays_in_training(tmp_path):
+    model = pw.from_pretrained(embedder_folder(tmp_path, "bert")).train()
+    model.pooler.eval()
+    assert relative_error(model.embed(TEXTS), EXPECTED["bert"]) < 1e-5
+    assert model.training and model.embeddings.dropout.training and not model.pooler.training
+
+
+def test_roberta_cuts_texts_at_its_positions_if_the_tokenizer_has_no_limit(tmp_path):
+    file = embedder_folder(tmp_path, "roberta") / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"model_max_length": 10**30}))
+    assert error_of(tmp_path, "roberta") < 1e-5
+
+
+def test_what_is_no_text_is_refused():
+    model = pw.from_pretrained(FILES / "bert.gguf")
+    for texts in (None, 5, {"title": "text"}, "\udc80"):
+        with pytest.raises(pw.PackweightError, match=r"list of texts|surrogate"):
+            model.embed(texts)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_quantized_dense_layers_are_saved_as_they_were(tmp_path):
+    file = quantize_checkpoint(FILES / "gemma.gguf", tmp_path / "x.gguf", "q8_0")
+    pw.save(pw.from_pretrained(file), tmp_path / "y.gguf")
+    assert contents(tmp_path / "y.gguf") == contents(file)

@@ -1,6 +1,8 @@
 """Embeds texts with a model's own tokenizer and pooling."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +15,27 @@ from packweight.models.stand_ins import StandIn, install
 
 _UNLIMITED = 1 << 30
 _BATCH_TOKENS = 4096
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _positions(model: Any) -> int:
+    """RoBERTa and its kin count on from the padding token's id."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    rows = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
+    return rows if padding is None else rows - padding - 1
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 class Embedder:
@@ -29,13 +52,14 @@ class Embedder:
                 raise PackweightError("it has no tokenizer")
         except PackweightError as error:
             raise PackweightError(f"{origin.path or 'this model'} cannot embed texts: {error}") from error
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
-        self.max_length = min(self.pooling.max_length or self.tokenizer.model_max_length, positions, _UNLIMITED)
+        self.max_length = min(self.pooling.max_length or self.tokenizer.model_max_length, _positions(model), _UNLIMITED)
 
     def tokenize(self, texts: Sequence[str], prompt_name: str | None = None, truncate: bool = True) -> list[list[int]]:
         """Each text after the prompt. One that is too long is cut, as sentence-transformers does, or else refused."""
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise PackweightError("embed takes a text or a list of texts")
+        if any(map(_SURROGATE.search, texts)):
+            raise PackweightError("a text has a lone surrogate, which is no character; check how it was decoded")
         prompts = self.pooling.prompts
         if prompt_name is not None and prompt_name not in prompts:
             raise PackweightError(f"the model has no prompt {prompt_name!r}; it has {', '.join(prompts) or 'none'}")
@@ -63,7 +87,9 @@ class Embedder:
             ids = nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=padding).to(device)
             lengths = torch.tensor(list(map(len, batch)), device=device)
             mask = (torch.arange(ids.shape[1], device=device) < lengths[:, None]).long()
-            states = encoder(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True).last_hidden_state
+            with _without_dropout(model):
+                output = encoder(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True)
+            states = output.last_hidden_state
             vectors.append(self.pooling(states, lengths.to(states.device)))
             done += count
         return torch.cat(vectors)[torch.tensor(order).argsort()]
@@ -85,6 +111,8 @@ class Embed(StandIn):
     _embedder: Embedder | None = None
 
     def __call__(self, texts: str | Sequence[str], *, prompt_name: str | None = None, truncate: bool = True) -> Tensor:
+        if isinstance(texts, Mapping) or not isinstance(texts, Iterable):
+            raise PackweightError(f"embed takes a text or a list of texts, not a {type(texts).__name__}")
         model = self.module
         embedder = self._embedder = self._embedder or Embedder(model)
         ids = embedder.tokenize([texts] if isinstance(texts, str) else list(texts), prompt_name, truncate)
