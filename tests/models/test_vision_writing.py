@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from gguf_files import dense, read_gguf
+from gguf_files import dense, quantized, read_gguf, write_gguf
 from mtmd_runner import mtmd_logits
 from support import DATA, relative_error
 from tiny_vision import (
@@ -145,6 +145,25 @@ def test_a_tower_that_llama_cpp_would_compute_differently_is_left_out(family, te
         pw.save(tiny_vision_model(family, text=text, vision=vision), tmp_path / "x.gguf")
     assert any("takes only text" in str(each.message) and named in str(each.message) for each in warned)
     assert files_in(tmp_path).keys() == {"x.gguf"}
+
+
+def test_an_older_tower_is_not_left_to_stand_for_one_that_cannot_be_written(tmp_path):
+    shutil.copy(FILES / "mmproj-idefics3.gguf", tmp_path / "mmproj-x.gguf")
+    with pytest.raises(pw.PackweightError, match=r"mmproj-x\.gguf would be taken for it"):
+        pw.save(tiny_vision_model("idefics3", vision={"hidden_act": "relu"}), tmp_path / "x.gguf")
+    assert files_in(tmp_path).keys() == {"mmproj-x.gguf"}
+
+
+def test_saving_in_place_does_not_lose_a_quantized_audio_tower(tmp_path):
+    keys, tensors = read_gguf(FILES / "mmproj-gemma4.gguf")
+    sound = {"a.blk.0.attn_q.weight": quantized(np.ones((32, 32), np.float32), "Q8_0")}
+    write_gguf(tmp_path / "mmproj-x.gguf", keys, tensors | sound)
+    text = shutil.copy(FILES / "gemma4.gguf", tmp_path / "x.gguf")
+    model, before = pw.from_pretrained(text, mmproj=True), files_in(tmp_path)
+    with pytest.raises(pw.PackweightError, match="audio tower"):
+        pw.save(model, text)
+    assert files_in(tmp_path) == before
+    pw.save(model, text, overwrite=True)
 
 
 def test_the_command_replaces_a_tower_only_by_force(tmp_path):

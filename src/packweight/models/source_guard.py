@@ -18,6 +18,8 @@ from packweight.formats.registry import FORMATS
 from packweight.models.origin import Origin, was_quantized
 
 _FLOATS = FLOAT_TYPES | {"f64": torch.float64}
+# What lies beside a vision tower in an mmproj file or in one of Ollama's, and is never loaded.
+_UNREAD = ("a.", "mm.a.", "mtp.")
 
 
 def is_source(output: Output, origin: Origin) -> bool:
@@ -39,6 +41,12 @@ def refuse_loss_of_source(output: Output, origin: Origin, saved: Any) -> None:
         old = open_checkpoint(output.target)
     except PackweightError:  # nothing that the model could have come from
         return
+    unread = {name for name in old.tensors if name.startswith(_UNREAD)} if is_known and origin.mmproj else set()
+    if unread and (lost := unread - open_checkpoint(output.draft).tensors.keys()):
+        raise PackweightError(
+            f"{output.path} holds an audio tower or draft layers, such as {min(lost)}, and saving would lose them; "
+            "give another path, or overwrite=True"
+        )
     if _is_quantized(old):
         return
     new = open_checkpoint(output.draft)

@@ -14,6 +14,7 @@ from torch import Tensor
 from packweight.architectures.matrices import LATENT_KEYS, is_matrix
 from packweight.architectures.ollama import is_of_another_model
 from packweight.architectures.record import Values, layer_number
+from packweight.architectures.vision.table import tower_of_type
 from packweight.checkpoints.gguf.file_types import commonest_type, file_type_keys
 from packweight.checkpoints.gguf.writing import PLAIN_TYPES, GGUFWriter, Tensors
 from packweight.checkpoints.mmproj import mmproj_beside
@@ -57,6 +58,8 @@ class ModelGGUFWriter:
         try:
             settings, self._derived = self._settings(self._config)
             self._tower, cause = self._plan_tower(planned, settings, tokenizer, tower_dtype)
+            if cause:
+                _refuse_other_tower(model, mmproj_beside(output.path), cause)
             stated = self._with_text_keys(self._over_loaded(settings), tokenizer)
             stated = self._with_pooling(stated | token_type_keys(self._config))
             self._untouched, self._carried = self._compare_with_source(planned)
@@ -248,6 +251,14 @@ class ModelGGUFWriter:
             )
 
 
+def _refuse_other_tower(model: Any, tower: Path, cause: str) -> None:
+    """Loading would find it by its name, and nothing in it says that it is another model's."""
+    if tower_of_type(model.config.model_type) and tower.exists():
+        raise PackweightError(
+            f"its tower is left out, as {cause}, and {tower} would be taken for it; move that, or give another name"
+        )
+
+
 def _own_config(model: Any, state: Mapping[str, Tensor]) -> Any:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -291,6 +302,7 @@ def _has_values_of(current: PackedTensor, stored: Tensor) -> bool:
 
 
 def _close(one: Tensor, other: Tensor) -> bool:
+    other = other.dequantize(torch.float32) if isinstance(other, PackedTensor) else other
     return one.shape == other.shape and torch.allclose(one.float(), other.float(), rtol=1e-5)
 
 
