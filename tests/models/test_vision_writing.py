@@ -211,3 +211,13 @@ def test_a_file_in_the_models_own_names_keeps_them(tmp_path):
     inputs = inputs_of(stock_processor("qwen3_vl"), picture("qwen3_vl"))
     for path in (DATA / "released" / "qwen_vl.gguf", tmp_path / "x.gguf"):
         assert relative_error(last_logits(pw.from_pretrained(path, mmproj=True), inputs), expected) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe"])
+def test_heads_that_are_together_wider_than_the_model(family, tmp_path):
+    """As in Qwen3-VL-30B-A3B."""
+    model = save_folder(family, tmp_path / "source", tiny_vision_model(family, text={"num_attention_heads": 4}))
+    quantize_checkpoint(tmp_path / "source", tmp_path / "x.gguf", "f32")
+    keys = pw.read_metadata(tmp_path / "x.gguf")["metadata"]
+    assert keys[f"{keys['general.architecture']}.attention.key_length"] == 16
+    assert error_against(model, family, tmp_path / "x.gguf") < 1e-4

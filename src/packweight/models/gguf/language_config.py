@@ -27,6 +27,7 @@ def alone(config: Any) -> Any:
 def recast(config: Any, model_type: str, **changes: Any) -> Any:
     """A config of `model_type`, with the settings that it shares with this one."""
     names = {field.name for field in dataclasses.fields(transformers.CONFIG_MAPPING[model_type])}
-    names = (names | {"bos_token_id", "eos_token_id", "is_causal"}) - {"architectures", "transformers_version"}
+    names |= {"bos_token_id", "eos_token_id", "is_causal", "head_dim"}  # models read these, declared or not
+    names -= {"architectures", "transformers_version"}
     shared = {name: copy.deepcopy(getattr(config, name)) for name in names if hasattr(config, name)}
     return transformers.AutoConfig.for_model(model_type, **shared | changes)
