@@ -55,6 +55,13 @@ def test_an_incomplete_state_dict_changes_nothing(missing):
     assert torch.equal(model.layer.weight, before)
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_dense_weight_fills_a_layer_on_meta(assign):
+    model = holder(weight := torch.randn(3, 32, 64), device="meta")
+    model.load_state_dict({"layer.weight": weight}, assign=assign)
+    assert torch.equal(model.layer.weight, weight) and model.layer.weight.requires_grad
+
+
 def test_another_shape_is_reported():
     tensors, state = golden(CASES[0])
     with pytest.raises(RuntimeError, match="size mismatch for layer"):

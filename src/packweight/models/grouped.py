@@ -66,6 +66,8 @@ def _take_packed(module: GroupedLinear, state: dict[str, Any], prefix: str, *_: 
     if isinstance(new, PackedTensor) and new.shape == old.shape:  # torch reports any other shape
         new = new.to(new.device if old.is_meta else old.device, old.dtype)
         state[name] = module.weight = nn.Parameter(new.tiled(), requires_grad=False)
+    elif old.is_meta and isinstance(new, Tensor) and new.shape == old.shape:  # a copy into "meta" would do nothing
+        module.weight = nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device=new.device), old.requires_grad)
 
 
 @on_cpu()
