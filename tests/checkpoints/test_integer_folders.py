@@ -198,6 +198,29 @@ def test_other_variants_are_refused_by_name(tmp_path, name, changes, message):
         pw.load(write_folder(tmp_path, tensors, settings | changes))
 
 
+@pytest.mark.parametrize("in_config", [{"format": None, "checkpoint_format": None}, {"quant_method": None}])
+def test_what_the_config_leaves_open_comes_from_the_tools_own_file(tmp_path, in_config):
+    tensors, settings, _ = taken_apart("llama_gptq3_asym_v2")
+    expected = pw.load(write_folder(tmp_path, tensors, settings))[f"{LAYER}.weight"].dequantize()
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
+    state = pw.load(write_folder(tmp_path, tensors, settings | in_config))
+    assert torch.equal(state[f"{LAYER}.weight"].dequantize(), expected)
+
+
+@pytest.mark.parametrize("name", ["quantize_config.json", "quant_config.json", "hf_quant_config.json"])
+def test_a_tools_own_file_leaves_with_its_weights(tmp_path, name):
+    write_folder(tmp_path, *taken_apart(GPTQ)[:2])
+    (tmp_path / name).write_text("{}")
+    pw.save({"a.weight": torch.ones(2, 2)}, tmp_path)
+    assert {file.name for file in tmp_path.iterdir()} == {"config.json", "model.safetensors"}
+
+
+def test_mlx_is_refused_by_name(tmp_path):
+    tensors = {"a.weight": torch.zeros(4, 8, dtype=torch.uint32), "a.scales": torch.ones(4, 1)}
+    with pytest.raises(pw.PackweightError, match="quantized with MLX"):
+        pw.load(write_folder(tmp_path, tensors | {"a.biases": torch.ones(4, 1)}, {"bits": 4, "group_size": 64}))
+
+
 def first_set_to(value):
     def change(tensor):
         tensor = tensor.view(torch.uint8) if (dtype := tensor.dtype) == E4M3 else tensor

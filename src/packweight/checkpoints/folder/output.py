@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from packweight.checkpoints.folder.companions import CONFIGS, companions_in
+from packweight.checkpoints.folder.settings import SIDE_FILES
 from packweight.checkpoints.folder.shards import INDEX_SUFFIX, STANDARD_NAMES, unsharded_name
 from packweight.checkpoints.folder.swap import files_under, settle, swap
 from packweight.checkpoints.publishing import Identity, Output, finish_file, identity_of
@@ -29,8 +30,10 @@ class FolderOutput(Output):
         return _weights_in(self.target)
 
     def model_files(self) -> list[str]:
-        configs = [name for name in CONFIGS if (self.target / name).is_file()]
-        return [*self.weights(), *configs, *companions_in(self.target)]
+        weights = self.weights()
+        names = (*CONFIGS, *SIDE_FILES) if weights else CONFIGS  # weights under other names stay, and need theirs
+        configs = [name for name in names if (self.target / name).is_file()]
+        return [*weights, *configs, *companions_in(self.target)]
 
     def replaced_inputs(self, inputs: Iterable[Path]) -> list[Path]:
         files = {self.target, *(self.target / name for name in self.model_files())}

@@ -152,6 +152,8 @@ class FolderCheckpoint(Checkpoint):
             field = key.rpartition(".")[2]
             if field == "trellis":
                 raise self._unsupported("EXL3")
+            if field == "weight" and tensor.dtype == "u32" and key.removesuffix(field) + "scales" in self._plain:
+                raise self._unsupported("MLX")
             if field in _NEEDING_CONFIG:
                 raise PackweightError(
                     f"{self.path} looks quantized with {_NEEDING_CONFIG[field]}, as it has {key!r}, but its config "

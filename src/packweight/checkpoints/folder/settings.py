@@ -8,7 +8,7 @@ from packweight.checkpoints.folder.files import read_json
 from packweight.errors import PackweightError
 
 # Older checkpoints keep their settings only in their tool's own file. Each has its method, and a key that it needs.
-_SIDE_FILES = {
+SIDE_FILES = {
     "quantize_config.json": ("gptq", "bits"),
     "quant_config.json": ("awq", "w_bit"),
     "hf_quant_config.json": ("modelopt", "quantization"),
@@ -24,12 +24,17 @@ def find_settings(folder: Path, config: Mapping[str, Any]) -> Mapping[str, Any]:
         raise PackweightError(f"{folder / 'config.json'}: quantization_config should be an object; repair it")
     if config.get("quantization_bit"):  # ChatGLM's, perhaps saved over a checkpoint that left its files
         return settings
-    for name, (method, key) in _SIDE_FILES.items():
-        # Some of ModelOpt's configs name no method.
-        fits = not settings or settings.get("quant_method", "modelopt" if "quant_algo" in settings else None) == method
-        if fits and key in (side := read_json(folder / name)):
-            return {"quant_method": method, **side, **settings}
+    for name, (method, key) in SIDE_FILES.items():
+        # Some configs name no method, and then their keys tell it.
+        implied = "modelopt" if "quant_algo" in settings else method if not settings or key in settings else None
+        if (settings.get("quant_method") or implied) == method and key in (side := read_json(folder / name)):
+            return {"quant_method": method} | _stated(side) | _stated(settings)
     return settings
+
+
+def _stated(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A null in one file must not hide what the other says."""
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def choice(settings: Mapping[str, Any], key: str, supported: Collection[Any], default: Any = None) -> Any:
