@@ -110,3 +110,13 @@ def test_a_job_that_fails_harms_no_other(family, fused, start):
     run(good, bad_step, bad_choice)
     assert bad_step.error is not None and isinstance(bad_choice.error, IndexError)
     good.check(model)
+
+
+def test_a_short_request_takes_no_more_room_than_its_own_from_a_long_one(start):
+    runner = runner_for(model := packed_model("llama", max_position_embeddings=2048), 2048)
+    run, system = start(runner, cache_bytes=runner.nbytes(2000)), tokens(40, 0)
+    (long,) = run(Job(system + tokens(1100, 1)))
+    (short,) = run(Job(system + tokens(9, 2)))
+    (next_turn,) = run(Job(long.tokens + tokens(9, 3)))
+    short.check(model)
+    assert (short.reused, next_turn.reused) == (40, len(long.tokens) - 1)

@@ -98,12 +98,13 @@ class Sequence:
             return (*addresses, state.capacity, state.start, self.reaches.get(index, -1), 0, 0)
         return (0,) * 6 + ((state.history.data_ptr(), state.memory.data_ptr()) if state else (0, 0))
 
-    def fork(self) -> "Sequence":
-        """Another sequence that starts with this one's tokens."""
+    def fork(self, spare: int = 2**62) -> "Sequence":
+        """Another sequence that starts with this one's tokens, and has its room for up to `spare` more."""
         twin, states = Sequence(self.shapes, self.device, self.reaches, self.reversible), self.states.copy()
         for index, state in states.items():
             if isinstance(state, KeyValues):
-                states[index] = state.moved(self.oldest(index), self.length, state.capacity)
+                start = self.oldest(index)
+                states[index] = state.moved(start, self.length, min(state.capacity, self.length - start + spare))
             else:
                 states[index] = state.copy()
         twin.hold(states, self.length)
@@ -116,7 +117,7 @@ class Sequence:
         view = copy.copy(self)
         view.counter = ctypes.c_int64(self.length)
         view.roll_back(wanted)  # which writes to no tensor
-        return view.fork()
+        return view.fork(_SPARE_POSITIONS)
 
     def _save_checkpoint(self) -> None:
         if not self._checkpoints or self._checkpoints[-1].length != self.length:

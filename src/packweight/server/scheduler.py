@@ -165,7 +165,7 @@ class Scheduler:
         if best and reused >= _WORTH_SHARING:
             if best in self._idle:
                 self._idle.append(self._idle.pop(self._idle.index(best)))
-            return _Slot(best.state.prefix(reused), job.tokens, best.peak, fork_at=fork_at)
+            return _Slot(best.state.prefix(reused), job.tokens, fork_at=fork_at)
         return _Slot(self._runner.new_state(), job.tokens, fork_at=fork_at)
 
     def _make_room(self) -> None:
@@ -211,7 +211,7 @@ class Scheduler:
             if slot.state.length == len(slot.tokens):
                 self._advance(job, logits[row : row + 1])
             elif slot.state.length == slot.fork_at:
-                self._keep(_Slot(slot.state.prefix(slot.fork_at), slot.tokens[: slot.fork_at], slot.peak))
+                self._keep(_Slot(slot.state.prefix(slot.fork_at), slot.tokens[: slot.fork_at], slot.fork_at))
 
     def _recover(self, jobs: list[Job], error: Exception) -> None:
         """Only a job that fails by itself is ended. A failed step may have taken any state back."""
@@ -221,12 +221,12 @@ class Scheduler:
             return
         for job in jobs:
             slot = self._running[job]
+            slot.state.roll_back(len(slot.tokens) - 1)  # its logits are lost
             if job.prompt.images and slot.state.length < len(job.prompt.ids):
                 with self._changed:
                     del self._running[job]
                     self._waiting.appendleft(job)
             else:
-                slot.state.roll_back(len(slot.tokens) - 1)  # its logits are lost
                 self._step({job: self._next_tokens()[job]})
 
     def _advance(self, job: Job, logits: Tensor) -> None:
