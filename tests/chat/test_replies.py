@@ -61,3 +61,34 @@ def test_the_channels_of_gpt_oss_come_apart(cut, calls):
 def test_the_pieces_of_a_text_add_up_to_it(ids):
     text = "".join(map(Detokenizer(TOKENIZER).feed, [*ids, None]))
     assert text == TOKENIZER.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+def test_a_call_that_is_cut_short_is_no_call(name):
+    text = CALLS[name].partition("a b")[0] + "a"
+    got = read(ReplyParser(TOKENIZER, (), None, CALL_FORMATS[name], TOOLS), text)
+    assert got["calls"] == [] and got["content"] == text
+
+
+@pytest.mark.parametrize("cut", [list, lambda text: [text]], ids=["letters", "whole"])
+def test_whole_calls_before_one_that_is_cut_short_are_kept(cut):
+    whole = CALLS["qwen3_coder"]
+    got = read(ReplyParser(TOKENIZER, (), None, CALL_FORMATS["qwen3_coder"], TOOLS), cut(whole * 2 + whole[:50]))
+    assert (len(got["calls"]), got["content"]) == (2, whole[:50])
+
+
+def test_the_older_calls_of_deepseek_are_read_as_they_come():
+    text = CALLS["deepseek"].replace(">f<", ">function<").replace(_JSON, f"f\n```json\n{_JSON}\n```")
+    assert read(ReplyParser(TOKENIZER, (), None, CALL_FORMATS["deepseek"], TOOLS), text)["calls"] == [
+        ("f", {"n": 3, "s": "a b"})
+    ]
+
+
+@pytest.mark.parametrize(
+    "schema", [{"$ref": "#/$defs/N"}, {"anyOf": [{"$ref": "#/$defs/N"}, {"type": "null"}]}, {"$ref": "#/$defs/Loop"}]
+)
+def test_an_argument_in_tags_gets_the_type_that_its_schema_refers_to(schema):
+    named = {"N": {"type": "integer"}, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"$ref": "#/$defs/N"}]}}
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"n": schema}, "$defs": named}}}]
+    parser = ReplyParser(TOKENIZER, (), None, CALL_FORMATS["qwen3_coder"], tools)
+    assert read(parser, CALLS["qwen3_coder"])["calls"] == [("f", {"n": 3, "s": "a b"})]

@@ -239,3 +239,33 @@ def test_tools_need_a_template_that_shows_them(serve):
         ask(plain, tools=[WEATHER])
     with pytest.raises(openai.BadRequestError, match="no embeddings"):
         plain.client.embeddings.create(model="tiny", input="a")
+
+
+def test_a_stop_string_may_be_a_special_token(served, script):
+    for stop, expected in (("<|start|>", "One"), ("none", "Onetwo")):
+        script("One<|start|>two")
+        assert ask(served, stop=stop).choices[0].message.content == expected
+        script("One<|start|>two")
+        assert served.client.completions.create(model="tiny", prompt="a", stop=[stop]).choices[0].text == expected
+
+
+def test_a_message_that_the_template_would_drop_is_refused(serve):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    template = "{{ messages[0].content if messages[0].role == 'system' }}" + template
+    strict, system = serve(chat_model(), chat_tokenizer(template)), {"role": "system", "content": "Be brief."}
+    assert ask(strict, [system, *HELLO, system | {"content": ""}]).usage.prompt_tokens == len("Be brief.Hello")
+    for last in (system, {"role": "tool", "tool_call_id": "1", "content": "sun"}):
+        with pytest.raises(openai.BadRequestError, match=f"messages.2: .* a {last['role']} message"):
+            ask(strict, [system, *HELLO, last])
+
+
+def test_the_arguments_of_a_call_are_an_object(served, script):
+    script('{"name": "time", "arguments": [}}')
+    tools = [{"type": "function", "function": {"name": "time", "parameters": {}}}]
+    assert calls_of(ask(served, tools=tools, tool_choice="required", max_tokens=99).choices[0]) == [("time", {})]
+
+
+@pytest.mark.parametrize("token", ["<|end|>", "<|start|>"])
+def test_a_schema_that_cannot_be_followed_gives_no_broken_answer(served, token):
+    with pytest.raises(openai.BadRequestError, match="cannot be followed"):
+        ask(served, response_format={"type": "json_schema", "json_schema": {"schema": {"const": token}}})

@@ -46,6 +46,7 @@ class CallFormat(NamedTuple):
     field: Field
     start: str = ""  # the fixed text with which every call begins, if there is one
     wrappers: str = ""  # a pattern for what stands around the calls
+    end: str = ""  # without which a call is cut short, although its arguments may parse
 
 
 def _between(start: str, end: str, content: str = "json") -> CallFormat:
@@ -59,30 +60,26 @@ def _named(opening: str, closing: str, content: str = "json", **arguments: Any) 
     return patterns | {"content": content, "content_args": arguments, "transform": transform}
 
 
-def _tagged(opening: str, closing: str, argument: str) -> Field:
-    return _named(opening, closing, "xml-inline", tag_pattern=argument)
+def _tagged(opening: str, end: str, argument: str, start: str, wrappers: str = "") -> CallFormat:
+    return CallFormat(_named(opening, end, "xml-inline", tag_pattern=argument), start, wrappers, end)
 
 
 _NAME = r"(?P<name>[\w.-]+)"
 _FUNCTION, _PARAMETER = rf"\s*<function={_NAME}>", r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
 CALL_FORMATS = {
     "hermes": _between("<tool_call>", "</tool_call>"),
-    "qwen3_coder": CallFormat(_tagged(f"<tool_call>{_FUNCTION}", "</tool_call>", _PARAMETER), "<tool_call>"),
-    "seed_oss": CallFormat(
-        _tagged(f"<seed:tool_call>{_FUNCTION}", "</seed:tool_call>", _PARAMETER), "<seed:tool_call>"
-    ),
-    "glm4": CallFormat(
-        _tagged(
-            rf"<tool_call>{_NAME}\s*(?=<)",
-            "</tool_call>",
-            r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
-        ),
+    "qwen3_coder": _tagged(f"<tool_call>{_FUNCTION}", "</tool_call>", _PARAMETER, "<tool_call>"),
+    "seed_oss": _tagged(f"<seed:tool_call>{_FUNCTION}", "</seed:tool_call>", _PARAMETER, "<seed:tool_call>"),
+    "glm4": _tagged(
+        rf"<tool_call>{_NAME}\s*(?=<)",
+        "</tool_call>",
+        r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
         "<tool_call>",
     ),
-    "minimax": CallFormat(
-        _tagged(
-            f'<invoke name="{_NAME}">', "</invoke>", r'<parameter name="(?P<key>[^"]+)">(?P<value>.*?)</parameter>'
-        ),
+    "minimax": _tagged(
+        f'<invoke name="{_NAME}">',
+        "</invoke>",
+        r'<parameter name="(?P<key>[^"]+)">(?P<value>.*?)</parameter>',
         "<minimax:tool_call>",
         r"\s*</?minimax:tool_call>\s*",
     ),
@@ -100,7 +97,8 @@ CALL_FORMATS = {
     "mistral_list": _between("[TOOL_CALLS]", ""),
     "deepseek": CallFormat(
         _named(
-            rf"<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?{_NAME}(?:<｜tool▁sep｜>|\s*```json)",  # noqa: RUF001
+            # Possessive, or the older format's "function" would pass for the name before that has come.
+            rf"<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?+{_NAME}(?:<｜tool▁sep｜>|\s*```json)",  # noqa: RUF001
             r"(?:```)?<｜tool▁call▁end｜>",  # noqa: RUF001
         ),
         "<｜tool▁calls▁begin｜>",  # noqa: RUF001

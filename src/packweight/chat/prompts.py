@@ -10,10 +10,10 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from packweight.chat.images import open_image
 from packweight.errors import PackweightError
@@ -22,6 +22,7 @@ SECONDS = 10
 MEMORY = 2 << 30
 
 Messages = Sequence[Mapping[str, Any]]
+Result = TypeVar("Result")
 
 
 class Prompt(NamedTuple):
@@ -79,6 +80,10 @@ class Prompter:
             raise PackweightError("the model has no chat template, so it can only continue a raw prompt")
         return self._call(_chat, messages, {"tools": tools, "add_generation_prompt": answer, **arguments})
 
+    def left_out(self, messages: Messages, tools: Any, arguments: Mapping[str, Any]) -> list[int]:
+        """The places of the messages that the template passes over. It may do so with the model's own."""
+        return self._call(_left_out, messages, {"tools": tools, "add_generation_prompt": True, **arguments})
+
     def raw(self, text: str, add_special_tokens: bool = True, images: Sequence[bytes] = ()) -> Prompt:
         return self._call(_raw, text, add_special_tokens, images)
 
@@ -91,7 +96,7 @@ class Prompter:
         self._is_ready = False
         far_end.close()
 
-    def _call(self, function: Any, *arguments: Any) -> Prompt:
+    def _call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         with self._lock:
             if self._pipe.closed:
                 self._start("spawn")  # by now there may be threads and sockets, which a fork would inherit
@@ -167,6 +172,16 @@ def _chat(tokenizer: Any, processor: Any, messages: Messages, options: dict[str,
     )
     has_images = any(part["type"] == "image" for message in opened for part in message["content"])
     return _processed(inputs, has_images)
+
+
+def _left_out(tokenizer: Any, processor: Any, messages: Messages, options: dict[str, Any]) -> list[int]:
+    marks = {place: f"message{place}mark" for place, message in enumerate(messages) if message["content"]}
+    marked = [{**message, "content": marks.get(place, "")} for place, message in enumerate(messages)]
+    if processor:
+        marked = [{**message, "content": _parts(message["content"])} for message in marked]
+    text = (processor or tokenizer).apply_chat_template(marked, tokenize=False, **options)
+    found = set(re.findall(r"message\d+mark", text))
+    return [place for place, mark in marks.items() if mark not in found and messages[place]["role"] != "assistant"]
 
 
 def _processed(inputs: dict[str, Any], has_images: bool) -> Prompt:

@@ -58,9 +58,11 @@ class ReplyParser:
         # Many templates begin the reasoning themselves.
         self.is_reasoning = bool(reasoning and tokenizer.decode(prompt[-16:]).rstrip().endswith(reasoning.start))
         prefix = reasoning.start if reasoning and self.is_reasoning else ""
+        tools = tools and list(map(_with_plain_types, tools))
         self._parser: Any = tokenizer.get_response_parser(template, prefix=prefix, tools=tools) if fields else None
         self.marks = str(template).replace("\\", "")
         self._unread = ""  # of the call that is being written
+        self._call_end = calls.end if calls else ""
 
     def feed(self, text: str) -> list[Piece]:
         if self._parser is None:
@@ -75,11 +77,14 @@ class ReplyParser:
 
     def _read(self, parse: Any, text: str) -> list[Piece]:
         self._unread += text
+        pieces: list[Piece] = []
         try:
-            return [piece for event in parse() for piece in self._pieces(event)]
+            for event in parse():
+                pieces += self._pieces(event)
         except ValueError:  # a broken call is handed over as the text that it is
             self._parser = None
-            return [Piece("content", self._unread)]
+            pieces.append(Piece("content", self._unread))
+        return pieces
 
     def _pieces(self, event: dict[str, Any]) -> Iterator[Piece]:
         kind, field = event["type"], event["field"]
@@ -88,8 +93,34 @@ class ReplyParser:
             self._unread = self._unread.partition(event["text"])[2]
             yield Piece(field, event["text"])
         elif field == "calls" and kind == "region_close":
+            if self._call_end not in self._unread:
+                raise ValueError("a call is cut short")
             yield from calls_in(event["value"])
-            self._unread = ""
+            self._unread = self._unread.partition(self._call_end)[2] if self._call_end else ""
+
+
+def _with_plain_types(tool: Any) -> dict[str, Any]:
+    """The parser casts an argument to the type in its schema, but follows no reference to find that."""
+    root = tool["function"].get("parameters", {})
+    properties = root.get("properties")
+    schemas = properties.items() if isinstance(properties, dict) else ()
+    plain = {name: {"anyOf": list(_alternatives(schema, root, set()))} for name, schema in schemas}
+    return {"type": "function", "function": {"name": tool["function"]["name"], "parameters": {"properties": plain}}}
+
+
+def _alternatives(schema: Any, root: Any, followed: set[str]) -> Iterator[dict[str, Any]]:
+    if not isinstance(schema, dict):
+        return
+    yield {key: schema[key] for key in ("type", "nullable") if key in schema}
+    for choices in map(schema.get, ("anyOf", "oneOf", "allOf")):
+        for choice in choices if isinstance(choices, list) else ():
+            yield from _alternatives(choice, root, followed)
+    if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
+        followed.add(reference)
+        target = root
+        for key in reference.split("/")[1:]:
+            target = target.get(key) if isinstance(target, dict) else None
+        yield from _alternatives(target, root, followed)
 
 
 def calls_in(value: Any) -> list[Piece]:

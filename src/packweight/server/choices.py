@@ -85,7 +85,9 @@ class Choice:
         self.tokens.append(token)
         has_ended = token in self._rules.end_tokens
         pieces = [] if has_ended else self._read(token)
-        has_ended |= bool(self._constraint and self._is_constrained and self._constraint.matcher.is_stopped())
+        if self._constraint and self._is_constrained and (has_ended or self._constraint.matcher.is_stopped()):
+            self._constraint.check_end()
+            has_ended = True
         is_last = has_ended or self.generated == self._limit
         pieces = self._until_stop([*pieces, *(self._rest(has_ended) if is_last else [])], is_last)
         has_ended |= self._stops.found or (self._has_calls and self._rules.one_call)

@@ -77,7 +77,7 @@ class Generator:
             prompt = self._prompter.raw(text) if isinstance(text, str) else Prompt(text)
             limit = self._limit(prompt, request.max_tokens)
             for sampler in self._samplers(request, prompt):
-                reader = Detokenizer(self._tokenizer, prompt.ids), ReplyParser(self._tokenizer)
+                reader = Detokenizer(self._tokenizer, prompt.ids, "\n".join(rules.stop)), ReplyParser(self._tokenizer)
                 choices.append(Choice(len(choices), prompt, limit, rules, sampler, reader, None))
         return choices
 
@@ -90,7 +90,11 @@ class Generator:
         calls = self._call_format if tools else None
         if tools and request.tool_choice == "auto" and calls is None:
             raise ApiError(400, 'this model\'s tool calls cannot be read, unless tool_choice is "required"', "tools")
-        prompt = self._prompter.chat(messages, tools, template_arguments(request, self._prompter))
+        arguments = template_arguments(request, self._prompter)
+        prompt = self._prompter.chat(messages, tools, arguments)
+        if len(messages) > 1 and (places := self._prompter.left_out(messages, tools, arguments)):
+            problem = f"this model's chat template leaves out a {request.messages[places[0]].role} message there"
+            raise ApiError(400, f"messages.{places[0]}: {problem}", "messages")
         prompt, constraint = self._constrained(request, prompt, calls)
         limit = self._limit(
             prompt, min(filter(None, (request.max_tokens, request.max_completion_tokens)), default=None)
@@ -99,7 +103,7 @@ class Generator:
         for index, sampler in enumerate(self._samplers(request, prompt)):
             parser = ReplyParser(self._tokenizer, prompt.ids, self._reasoning, calls, tools)
             own = constraint and constraint._replace(matcher=constraint.matcher.deep_copy())
-            reader = Detokenizer(self._tokenizer, marks=parser.marks), parser
+            reader = Detokenizer(self._tokenizer, marks="\n".join([parser.marks, *rules.stop])), parser
             choices.append(Choice(index, prompt, limit, rules, sampler, reader, own))
         return choices
 

@@ -29,6 +29,11 @@ class Constraint(NamedTuple):
             raise PackweightError(f"the schema cannot be followed: {_first_line(self.matcher.get_error())}")
         return torch.from_numpy(bias == 0)
 
+    def check_end(self) -> None:
+        """llguidance also stops where it fails, as on a constant that spells a special token."""
+        if self.matcher.is_error() or not self.matcher.is_accepting():
+            raise PackweightError("the schema cannot be followed to its end; does it spell a special token?")
+
 
 class Grammars:
     def __init__(self, tokenizer: Any, size: int, end_tokens: list[int]) -> None:
@@ -54,7 +59,8 @@ class Grammars:
         """One call of any of these functions. Each schema stays the root of its own references."""
         heads = (json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in parameters)
         start = " | ".join(f'{head} arguments{number} "}}"' for number, head in enumerate(heads))
-        rules = (f"arguments{number}: {_rule(schema)}" for number, schema in enumerate(parameters.values()))
+        schemas = ({"type": "object", **schema} for schema in parameters.values())
+        rules = (f"arguments{number}: {_rule(schema)}" for number, schema in enumerate(schemas))
         return self._matcher("\n".join([f"start: {start}", *rules]))
 
     def _matcher(self, lark: str) -> LLMatcher:

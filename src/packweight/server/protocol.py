@@ -1,5 +1,6 @@
 """The requests and the errors of OpenAI's protocol. A field that is not here is refused."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -30,7 +31,7 @@ class Fields(BaseModel):
         except ValidationError as error:
             # Of the alternatives of a union, the one that got furthest says most.
             worst = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
-            place = ".".join(str(part) for part in worst["loc"] if "[" not in str(part))
+            place = ".".join(str(part) for part in worst["loc"] if not re.search(r"\[|^(constrained-)?str$", str(part)))
             problem = "this server does not support it" if worst["type"] == "extra_forbidden" else worst["msg"]
             message = f"{place or 'the body'}: {problem}"[:500]
             raise ApiError(400, message, str(worst["loc"][0])[:100] if worst["loc"] else None) from None
