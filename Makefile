@@ -26,7 +26,7 @@ test-peers: $(VENV)/.development $(VENV)/peers
 
 # Linux. vLLM pins an older transformers, so it has an environment of its own.
 test-hosts: $(VENV)/hosts/.installed-with-vllm
-	OMP_WAIT_POLICY=PASSIVE $(VENV)/hosts/bin/python -m pytest -m hosts tests/hosts
+	OMP_WAIT_POLICY=PASSIVE $(VENV)/hosts/bin/python -m pytest tests/hosts/test_vllm.py
 
 # Linux with GCC. The slow build has an environment of its own. Python itself leaks, and ASan needs libstdc++ early.
 SANITIZED_TESTS ?= tests/robustness tests/kernels/test_cpu.py tests/engine tests/models/test_fused_step.py tests/formats

@@ -1,5 +1,5 @@
-"""All that packweight changes in, or tells to, other libraries: transformers, peft, diffusers and torch.distributed.
+"""All that packweight changes in, or tells to, other libraries. docs/architecture.md lists how each learns of it.
 
-`adoption.adopt` does it for a model, and `registration` for the libraries' own loaders. No class or function of
-theirs is rewritten. Importing this package imports none of them.
+`adoption.adopt` does it for a model, and `registration` for the libraries' own loaders. Importing this package imports
+none of them.
 """
