@@ -3,6 +3,7 @@
 A test module takes the two autouse fixtures by importing them.
 """
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -69,18 +70,24 @@ def accesses_stay_inside_arguments(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def quicker_interpreter(monkeypatch):
-    """It patches the whole language again at every call of a device function, which is most of its time."""
+    """Most of its time goes into patching the language again at each call of a device function, and into checks for
+    overflow whose results it drops."""
     if not INTERPRETED:
         return
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
-    call = InterpretedFunction.__call__
+    call, run, builder = InterpretedFunction.__call__, InterpretedFunction.run, interpreter_builder
+    patched = set()  # the modules that have been, since the launch
 
     def direct(self, *arguments, **options):
-        ours = self.fn.__module__.startswith("packweight")
-        return self.rewrite()(*arguments, **options) if ours else call(self, *arguments, **options)
+        if self.fn.__module__.startswith("packweight") or self.fn.__module__ in patched:
+            return self.rewrite()(*arguments, **options)
+        patched.add(self.fn.__module__)
+        return call(self, *arguments, **options)
 
     monkeypatch.setattr(InterpretedFunction, "__call__", direct)
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *args, **options: patched.clear() or run(*args, **options))
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
 
 
 @contextmanager
