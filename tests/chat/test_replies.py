@@ -92,3 +92,9 @@ def test_an_argument_in_tags_gets_the_type_that_its_schema_refers_to(schema):
     tools = [{"function": {"name": "f", "parameters": {"properties": {"n": schema}, "$defs": named}}}]
     parser = ReplyParser(TOKENIZER, (), None, CALL_FORMATS["qwen3_coder"], tools)
     assert read(parser, CALLS["qwen3_coder"])["calls"] == [("f", {"n": 3, "s": "a b"})]
+
+
+@pytest.mark.parametrize(("name", "tag"), [("qwen3_coder", "</parameter>\n"), ("glm4", "</arg_value>")])
+def test_a_missing_end_tag_loses_no_argument(name, tag):
+    parser = ReplyParser(TOKENIZER, (), None, CALL_FORMATS[name], TOOLS)
+    assert read(parser, CALLS[name].replace(tag, ""))["calls"] == [("f", {"n": 3, "s": "a b"})]

@@ -1,11 +1,12 @@
 """Single layers of GPTQ, AWQ, compressed-tensors, FP8, ModelOpt and LLM.int8(): their exact values, and refusals."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from integer_folders import bit_strings, modelopt_folder, taken_apart, write_folder
-from support import FAST_TOLERANCE, relative_error
+from support import DATA, FAST_TOLERANCE, relative_error
 
 import packweight as pw
 
@@ -273,3 +274,10 @@ def test_scales_for_inputs_are_refused(tmp_path):
     modelopt_folder(folder, in_config=False)
     with pytest.raises(pw.PackweightError, match="pre_quant_scale"):
         pw.load(write_folder(folder, {f"{LAYER}.pre_quant_scale": torch.ones(224)}, None))
+
+
+def test_two_files_that_disagree_on_the_zeros_are_refused(tmp_path):
+    folder = shutil.copytree(DATA / "integer/models/llama_gptq3_asym_v2", tmp_path / "model")
+    (folder / "quantize_config.json").write_text('{"bits": 3, "checkpoint_format": "gptq"}')
+    with pytest.raises(pw.PackweightError, match="disagree on checkpoint_format"):
+        pw.load(folder)

@@ -74,7 +74,7 @@ def test_reasoning_is_switched_and_shown_apart(run, refusal, tiny, tmp_path, mon
 def test_a_paste_is_one_turn(monkeypatch):
     monkeypatch.setattr("prompt_toolkit.output.create_output", lambda **_: DummyOutput())
     with create_pipe_input() as keys, create_app_session(keys):
-        keys.send_text("\x1b[200~a\r  b\x1b[201~\rc\x1b\rd\r\x04")
+        keys.send_text("\x1b[200~a\r  b\x1b[201~\roops\x03c\x1b\rd\r\x04")
         assert list(typed_turns()) == ["a\n  b", "c\nd"]
 
 

@@ -1,6 +1,7 @@
 """OpenAI's own client against a real server on loopback."""
 
 import json
+from types import SimpleNamespace
 from typing import Literal
 
 import openai
@@ -60,6 +61,17 @@ def test_greedy_text_is_that_of_generate(served):
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(ids), 24)
     stream = streamed(served, max_tokens=24, stream_options={"include_usage": True})
     assert stream.choices[0].message.content == expected and stream.usage.total_tokens == len(ids) + 24
+
+
+def test_the_models_own_settings_hold(serve):
+    model, tokenizer = chat_model(), chat_tokenizer()
+    first, second = generated(plain := SimpleNamespace(model=model, tokenizer=tokenizer), prompt_of(plain), 2)
+    settings = {"no_repeat_ngram_size": 1, "bad_words_ids": [[second]], "begin_suppress_tokens": [first]}
+    model.generation_config.update(**settings, min_new_tokens=9, sequence_bias=[[[256], 50.0]])
+    expected = generated(served := serve(model, tokenizer), prompt_of(served), 24)
+    answer = ask(served)
+    assert answer.choices[0].message.content == tokenizer.decode(expected, skip_special_tokens=True)
+    assert answer.usage.completion_tokens == len(expected)
 
 
 def test_completions_take_texts_and_ids(served):

@@ -65,7 +65,9 @@ def _tagged(opening: str, end: str, argument: str, start: str, wrappers: str = "
 
 
 _NAME = r"(?P<name>[\w.-]+)"
-_FUNCTION, _PARAMETER = rf"\s*<function={_NAME}>", r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+_FUNCTION = rf"\s*<function={_NAME}>"
+# Models sometimes leave a value's end tag out.
+_PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?(?:</parameter>|(?=\n<parameter=)|</function>\s*\Z|\Z)"
 CALL_FORMATS = {
     "hermes": _between("<tool_call>", "</tool_call>"),
     "qwen3_coder": _tagged(f"<tool_call>{_FUNCTION}", "</tool_call>", _PARAMETER, "<tool_call>"),
@@ -73,13 +75,13 @@ CALL_FORMATS = {
     "glm4": _tagged(
         rf"<tool_call>{_NAME}\s*(?=<)",
         "</tool_call>",
-        r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)(?:</arg_value>|(?=<arg_key>)|\Z)",
         "<tool_call>",
     ),
     "minimax": _tagged(
         f'<invoke name="{_NAME}">',
         "</invoke>",
-        r'<parameter name="(?P<key>[^"]+)">(?P<value>.*?)</parameter>',
+        r'<parameter name="(?P<key>[^"]+)">(?P<value>.*?)(?:</parameter>|(?=<parameter name=)|\Z)',
         "<minimax:tool_call>",
         r"\s*</?minimax:tool_call>\s*",
     ),

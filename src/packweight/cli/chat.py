@@ -72,4 +72,5 @@ def _converse(conversation: "Conversation", images: list[bytes]) -> None:
         except (KeyboardInterrupt, PackweightError) as error:
             if not interactive:
                 raise
-            note(f"\n{str(error) or 'Stopped'}. This turn is forgotten; /clear forgets them all.")
+            forgotten = "" if line.startswith("/") else " This turn is forgotten; /clear forgets them all."
+            note(f"\n{str(error) or 'Stopped'}.{forgotten}")

@@ -22,4 +22,10 @@ def typed_turns() -> Iterator[str]:
     session = PromptSession[str]([("ansigreen", "> ")], key_bindings=keys, output=create_output(always_prefer_tty=True))
     with contextlib.suppress(EOFError):
         while True:
-            yield session.prompt()
+            try:
+                turn = session.prompt()
+            except KeyboardInterrupt:
+                if not session.default_buffer.text:  # otherwise it only drops what was typed
+                    raise
+            else:
+                yield turn

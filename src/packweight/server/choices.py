@@ -33,6 +33,7 @@ class Rules:
     bias: dict[int, float] = field(default_factory=dict)
     alternatives: int | None = None  # for each token's logprob. None for no logprobs
     one_call: bool = False
+    processors: Callable[[int], Any] = lambda length: ()  # transformers', for a prompt of this length
 
 
 class _StopStrings:
@@ -68,6 +69,7 @@ class Choice:
         self._index, self._limit, self._rules, self._sampler = index, limit, rules, sampler
         self._detokenizer, self._parser = reader
         self._constraint, self._stops = constraint, _StopStrings(rules.stop)
+        self._processors = rules.processors(len(prompt.ids))
         self._is_constrained = bool(constraint and not constraint.after)
         self._recent, self._call, self._has_calls = "", "", False
         if self._is_constrained:
@@ -100,6 +102,8 @@ class Choice:
     def _choose(self, logits: Tensor) -> tuple[int, list[tuple[int, float]]]:
         rules, constraint, suppressed = self._rules, self._constraint, list(self._rules.suppressed)
         logprobs = None if rules.alternatives is None else logits[0].log_softmax(0)
+        for process in () if self._is_constrained else self._processors:
+            logits = process(torch.tensor([self.tokens], device=logits.device), logits)
         if rules.bias:
             logits[0, list(rules.bias)] += logits.new_tensor(list(rules.bias.values()))
         if constraint and self._is_constrained:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 from packweight.chat.dialects import CallFormat, reasoning_of
 from packweight.chat.prompts import Prompt, Prompter
@@ -152,7 +153,24 @@ class Generator:
             _ = self.grammars.vocabulary  # it gives the tokens' bytes, or refuses
         stop = [request.stop] if isinstance(request.stop, str) else request.stop
         one_call = isinstance(request, ChatRequest) and not request.parallel_tool_calls
-        return Rules(self._end_tokens, self._settings.suppress_tokens or (), stop, bias, alternatives, one_call)
+        return Rules(
+            self._end_tokens, self._settings.suppress_tokens or (), stop, bias, alternatives, one_call, self._processors
+        )
+
+    def _processors(self, prompt_length: int) -> list[Any]:
+        """For those of the model's own settings that the engine's sampler lacks."""
+        settings, ends, device = self._settings, self._end_tokens, str(self.runner.device)
+        least = max(
+            settings.min_length or 0, (settings.min_new_tokens and prompt_length + settings.min_new_tokens) or 0
+        )
+        kinds: list[tuple[Any, ...]] = [
+            (transformers.SequenceBiasLogitsProcessor, settings.sequence_bias),
+            (transformers.NoRepeatNGramLogitsProcessor, settings.no_repeat_ngram_size),
+            (transformers.NoBadWordsLogitsProcessor, settings.bad_words_ids, ends),
+            (transformers.MinLengthLogitsProcessor, ends and least, ends, device),
+            (transformers.SuppressTokensAtBeginLogitsProcessor, settings.begin_suppress_tokens, prompt_length, device),
+        ]
+        return [kind(setting, *more) for kind, setting, *more in kinds if setting]
 
     def _samplers(self, request: GenerationRequest, prompt: Prompt) -> list[Any]:
         values: dict[str, Any] = {}

@@ -13,6 +13,7 @@ SIDE_FILES = {
     "quant_config.json": ("awq", "w_bit"),
     "hf_quant_config.json": ("modelopt", "quantization"),
 }
+_ZEROS = "checkpoint_format"
 
 
 def find_settings(folder: Path, config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -28,6 +29,9 @@ def find_settings(folder: Path, config: Mapping[str, Any]) -> Mapping[str, Any]:
         # Some configs name no method, and then their keys tell it.
         implied = "modelopt" if "quant_algo" in settings else method if not settings or key in settings else None
         if (settings.get("quant_method") or implied) == method and key in (side := read_json(folder / name)):
+            # No tensor tells GPTQ's two zero conventions apart.
+            if len({str(each[_ZEROS]).lower() for each in (side, settings) if each.get(_ZEROS)}) > 1:
+                raise PackweightError(f"{folder}: config.json and {name} disagree on {_ZEROS}; correct one of them")
             return {"quant_method": method} | _stated(side) | _stated(settings)
     return settings
 
