@@ -83,6 +83,7 @@ REFUSALS = {
     "rope": ("longrope", {}, "does not run longrope rotary"),
     "setting": ("clipped", {}, "clip_qkv=1.0"),
     "lora": ("nf4", {"enable_lora": True}, "--enable-lora"),
+    "draft": ("nf4", {"speculative_config": {"model": "draft", "num_speculative_tokens": 2}}, "--speculative-config"),
     "pooling": ("nf4", {"runner": "pooling"}, "--runner=pooling"),
     "loader": ("nf4", {"load_format": "dummy"}, "--load-format=dummy"),
 }

@@ -16,7 +16,10 @@ from packweight.models.pretrained import StoredModel, open_model
 from packweight.models.tokenizer import find_tokenizer
 
 # Arguments that need dense weights, or another checkpoint.
-_REFUSED = ("enable_lora", "cpu_offload_gb", "offload_group_size", "quantization_config", "hf_config_path")
+_REFUSED = (
+    *("enable_lora", "cpu_offload_gb", "offload_group_size", "quantization_config"),
+    *("hf_config_path", "speculative_config", "spec_method", "spec_model"),
+)
 
 
 def redirect(arguments: Any) -> None:
