@@ -25,7 +25,9 @@ test-peers: $(VENV)/.development $(VENV)/peers
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --dist worksteal -m peers
 
 # Linux. vLLM pins an older transformers, so it has an environment of its own.
-test-hosts: $(VENV)/hosts/.installed-with-vllm
+test-hosts: $(VENV)/.development $(VENV)/hosts/.installed-with-vllm
+	$(PIP) --no-deps mmgp==3.8.2 optimum-quanto==0.2.7
+	$(BIN)/python -m pytest tests/hosts/test_mmgp.py
 	OMP_WAIT_POLICY=PASSIVE $(VENV)/hosts/bin/python -m pytest tests/hosts/test_vllm.py
 
 # Linux with GCC. The slow build has an environment of its own. Python itself leaks, and ASan needs libstdc++ early.

@@ -367,11 +367,10 @@ def test_decoded_weights_do_not_replace_their_originals(ours, save, tmp_path):
     assert (path / "model.safetensors").read_bytes() == before
 
 
-def test_a_resized_sixteen_bit_source_still_trains_whole_or_not_at_all(tmp_path):
+def test_a_resized_sixteen_bit_source_trains_whole(tmp_path):
     model = pw.from_pretrained(source(tmp_path, dtype=torch.bfloat16))
     model.resize_token_embeddings(100)
-    assert not any(weight.requires_grad for weight in model.parameters())
-    assert all(weight.requires_grad for weight in model.requires_grad_(True).parameters())
+    assert all(weight.requires_grad for weight in model.parameters()) and not packed_formats(model)
 
 
 @pytest.mark.parametrize("format", ["int8", "q8_0", "exl2"])

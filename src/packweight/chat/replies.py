@@ -21,7 +21,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Any, before: Sequence[int] = (), marks: str = "") -> None:
         """Special tokens are left out, except for those that `marks` names."""
         special = (each for each in tokenizer.added_tokens_decoder.items() if each[1].special)
-        self._skipped = {number for number, token in special if token.content not in marks}
+        self._skipped = {number for number, token in special if len(token.content) < 3 or token.content not in marks}
         self._tokenizer, self._ids = tokenizer, [token for token in before[-8:] if token not in self._skipped]
         self._given = len(self._ids)
 
@@ -60,7 +60,7 @@ class ReplyParser:
         prefix = reasoning.start if reasoning and self.is_reasoning else ""
         tools = tools and list(map(_with_plain_types, tools))
         self._parser: Any = tokenizer.get_response_parser(template, prefix=prefix, tools=tools) if fields else None
-        self.marks = str(template).replace("\\", "")
+        self.marks = str([*fields.values(), between]).replace("\\", "") if fields else ""
         self._unread = ""  # of the call that is being written
         self._call_end = calls.end if calls else ""
 

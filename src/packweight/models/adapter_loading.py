@@ -16,6 +16,7 @@ from packweight.models.lora.layers import add_layers, import_peft, lora_layers
 from packweight.models.lora.peft_folder import FittedFolder, fit_folder
 from packweight.models.origin import vocabulary_size
 from packweight.models.placer import assign, find_places
+from packweight.models.training import thaw
 from packweight.tensor import PackedTensor
 
 
@@ -45,6 +46,8 @@ def load_adapter(model: Any, source: Source, **hub: Any) -> None:
 def _add_folder(model: Any, fitted: FittedFolder) -> None:
     peft, size = import_peft(), vocabulary_size(fitted.resized.config)
     if size != vocabulary_size(model.config):
+        thaw(model)
+        nn.Module.requires_grad_(model, False)  # so that resizing unpacks only the tables
         model.resize_token_embeddings(size, mean_resizing=False)  # the adapter has each new row
     _replace_values(model, fitted.base_values)
     peft.set_peft_model_state_dict(peft.PeftModel(model, fitted.config), fitted.state)

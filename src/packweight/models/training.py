@@ -20,6 +20,10 @@ def freeze_if_unquantized(model: nn.Module) -> None:
                 vars(weight.requires_grad_(False))[_MARK] = True
 
 
+def is_frozen_for_floats(model: nn.Module) -> bool:
+    return any(_MARK in vars(weight) for weight in model.parameters())
+
+
 def thaw(model: nn.Module) -> None:
     """Undoes that, unless peft has since chosen what trains."""
     has_adapters = _has_adapters(model)

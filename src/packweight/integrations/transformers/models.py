@@ -15,7 +15,7 @@ from packweight.integrations.transformers.quantizer import PackweightQuantizer
 from packweight.models.placer import assign
 from packweight.models.sampling_defaults import SAMPLING, SamplingDefaults
 from packweight.models.stand_ins import StandIn, install
-from packweight.models.training import dense_weights_train, freeze_if_unquantized
+from packweight.models.training import dense_weights_train, is_frozen_for_floats, thaw
 from packweight.quantizer.layers import owner, tied_groups
 from packweight.tensor import PackedTensor
 
@@ -127,6 +127,9 @@ class _ResizeTokenEmbeddings(StandIn):
         if wanted == rows and not wanted % (pad_to_multiple_of or 1):
             return self.__wrapped__(new_num_tokens, pad_to_multiple_of, *more, **options)
         trains = dense_weights_train(model)
+        if trains and is_frozen_for_floats(model):  # or a training loop would change nothing but these tables
+            thaw(model)
+            nn.Module.requires_grad_(model, True)
         packed: dict[str, Tensor] = {}
         for names in tied_groups(model):
             weight, modules = model.get_parameter(names[0]), [owner(model, name)[0] for name in names]
@@ -141,6 +144,4 @@ class _ResizeTokenEmbeddings(StandIn):
             assign(model, packed)
             raise
         finally:
-            if trains:
-                freeze_if_unquantized(model)
             adopt(model)
