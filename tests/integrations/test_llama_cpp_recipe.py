@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore", "error:.*d
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the password?"}]
-TOKEN = "<|marmot|>"
+TOKEN = "<marmot>"
 
 
 def packweight(*arguments):
@@ -68,7 +68,7 @@ def test_an_adapter_file_and_a_merged_file(kind, base, tmp_path):
 
 @pytest.mark.parametrize("kind", ["nf4", "gguf"])
 def test_an_added_token(kind, base, tmp_path):
-    answer, adapter, (model, tokenizer) = f"It is {TOKEN}.", tmp_path / "adapter", opened(kind, base)
+    answer, adapter, (model, tokenizer) = f"It is {TOKEN}", tmp_path / "adapter", opened(kind, base)
     tokenizer.add_tokens([TOKEN])
     model.resize_token_embeddings(len(tokenizer))
     trained(model, tokenizer, QUESTION, answer, adapter, trainable_token_indices=[len(tokenizer) - 1])
