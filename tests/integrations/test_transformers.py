@@ -395,6 +395,7 @@ def test_an_adapter_keeps_new_rows_that_were_quantized(tmp_path):
     assert relative_error(logits(opened), logits(model)) < 1e-5
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="it cannot report the size, so we refuse")
 def test_a_head_of_another_size(tmp_path):
     classifier = AutoModelForSequenceClassification.from_pretrained(source(tmp_path / "source"), num_labels=3)
     classifier.save_pretrained(tmp_path / "three")
