@@ -42,10 +42,10 @@ class SavePretrained(StandIn):
         model, stock = self.module, self.__wrapped__
         given = inspect.signature(stock).bind(*arguments, **options).arguments
         given |= given.pop("kwargs", {})
-        state = given.get("state_dict")
-        only_adapters = not hasattr(model, "save_config") and upstream.has_own_adapters(model)
+        state, is_transformers = given.get("state_dict"), not hasattr(model, "save_config")
+        only_adapters = is_transformers and upstream.has_own_adapters(model)
         tensors, folder = state or model.state_dict(), given["save_directory"]
-        if not only_adapters and not hasattr(model, "save_config") and any(".base_layer." in name for name in tensors):
+        if not only_adapters and is_transformers and any(".base_layer." in name for name in tensors):
             raise PackweightError(
                 "this model has an adapter in its layers. Save the adapter through the PeftModel that holds it, "
                 "or merge it with `merge_and_unload` or `packweight quantize BASE OUTPUT --adapter ADAPTER`"
@@ -57,13 +57,13 @@ class SavePretrained(StandIn):
             return stock(*arguments, **options)
         if unsupported := next((name for name in ("variant", "distributed_checkpoint") if given.get(name)), None):
             raise PackweightError(f"packed weights are not saved with {unsupported}=; give them a folder of their own")
-        is_other_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if not given.get("is_main_process", True) or (is_other_rank and torch.distributed.get_rank()):
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if not given.get("is_main_process", True) or (is_distributed and torch.distributed.get_rank()):
             return None
         save_pretrained(
             model, folder, state, _byte_count(given.get("max_shard_size") or 0), bool(given.get("overwrite"))
         )
-        if not hasattr(model, "save_config"):  # many scripts call `config.save_pretrained` next
+        if is_transformers:  # many scripts call `config.save_pretrained` next
             written = json.loads((Path(folder).expanduser() / "config.json").read_bytes())
             for key in LAYOUT_KEYS:
                 vars(model.config).pop(key, None)
