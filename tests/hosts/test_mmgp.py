@@ -163,6 +163,13 @@ def test_a_prefix_chooses_between_two_models_in_one_file(tmp_path):
         loaded(Speech, path)
 
 
+def test_another_models_tensor_fills_no_gap(tmp_path):
+    state = {name.replace("head.weight", "vocoder.head.weight"): x for name, x in Speech().state_dict().items()}
+    write_q8_0(path := tmp_path / "gap.gguf", state)
+    with pytest.raises(Exception, match="Missing keys"):
+        loaded(Speech, path)
+
+
 @pytest.mark.parametrize("prefix", ["", "model."])
 def test_fused_weights_are_split_while_loading(tmp_path, prefix):
     path, twin = stored(tmp_path, Speech, prefix)

@@ -89,16 +89,16 @@ def _packed(state_dict: State) -> dict[str, PackedTensor]:
 
 
 def _strip_prefix(state_dict: State, names: Collection[str]) -> None:
-    """mmgp finds a prefix such as "model.diffusion_model." by itself, but too late to fit or cast the tensors."""
-    missing = set(names) - state_dict.keys()
-    prefixes = Counter(
-        key[: at + 1]
-        for key in state_dict.keys() - set(names)
-        for at, letter in enumerate(key)
-        if letter == "." and key[at + 1 :] in missing
-    )
-    best = sorted(prefix for prefix, count in prefixes.items() if count == max(prefixes.values()))
+    """mmgp finds a prefix such as "model.diffusion_model." by itself, but too late to fit or cast the tensors.
+
+    The one with most of the model's names wins, even if it is none, so that another model's tensor fills no gap.
+    """
+    starts = ((key, at) for key in state_dict for at in range(len(key)) if at == 0 or key[at - 1] == ".")
+    prefixes = Counter(key[:at] for key, at in starts if key[at:] in names)
+    most = max(prefixes.values(), default=0)
+    if prefixes[""] == most:
+        return
+    best = sorted(prefix for prefix, count in prefixes.items() if count == most)
     if len(best) > 1:
         raise PackweightError(f"the model's tensors are under each of {best} in this file; choose with `modelPrefix`")
-    for prefix in best:
-        state_dict.update({name: state_dict.pop(prefix + name) for name in missing if prefix + name in state_dict})
+    state_dict.update({name: state_dict.pop(best[0] + name) for name in names if best[0] + name in state_dict})
