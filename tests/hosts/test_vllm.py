@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,11 +17,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tiny_models import tiny_model
 from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 import packweight as pw
+from packweight.models.pretrained import open_model
 
 pytestmark = [pytest.mark.hosts, pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")]
 
@@ -70,9 +73,14 @@ UNSUPPORTED = {
     "clipped": ("olmoe", {"clip_qkv": 1.0, "intermediate_size": 64, "num_key_value_heads": 4}, "nf4", {}),
     "longrope": ("llama", {"rope_parameters": LONGROPE}, "nf4", {}),
 }
+# Folders whose tensors were changed afterwards, each with the checkpoint that it starts from.
+EDITED = {
+    "copied head": ("dense exl2-tied", lambda old: old | {"lm_head.weight": old["model.embed_tokens.weight"].clone()}),
+    "no key bias": ("nf4", lambda old: {key: x for key, x in old.items() if "1.self_attn.k_proj.bias" not in key}),
+}
 MAIN = ["llama.gguf", "exl2-experts", "higgs"]
 LAYOUTS = {
-    "one rank": (1, {}, list(CHECKPOINTS)),
+    "one rank": (1, {}, [*CHECKPOINTS, "copied head"]),
     "tensor": (2, {"tensor_parallel_size": 2}, list(CHECKPOINTS)),
     "pipeline": (2, {"pipeline_parallel_size": 2}, MAIN),
     "expert": (2, {"tensor_parallel_size": 2, "enable_expert_parallel": True}, ["exl2-experts"]),
@@ -86,6 +94,7 @@ REFUSALS = {
     "draft": ("nf4", {"speculative_config": {"model": "draft", "num_speculative_tokens": 2}}, "--speculative-config"),
     "pooling": ("nf4", {"runner": "pooling"}, "--runner=pooling"),
     "loader": ("nf4", {"load_format": "dummy"}, "--load-format=dummy"),
+    "incomplete": ("no key bias", {}, "lacks 'model.layers.1.self_attn.k_proj.bias'"),
 }
 
 
@@ -108,6 +117,11 @@ def checkpoint(tmp_path_factory):
 
     @functools.cache
     def saved(name):
+        if name in EDITED:
+            original, edit = EDITED[name]
+            weights = shutil.copytree(saved(original), folder / name) / "model.safetensors"
+            save_file(edit(load_file(Path(saved(original), weights.name))), weights, {"format": "pt"})
+            return str(folder / name)
         torch.manual_seed(0)
         model_type, changes, format, options = (CHECKPOINTS | UNSUPPORTED)[name.removeprefix("dense ")]
         model = tiny_model(model_type, **copy.deepcopy(SIZES | changes))
@@ -153,7 +167,7 @@ def running(command, environment):
 def results(checkpoint, environment, tmp_path_factory):
     def job(name, options):
         source = checkpoint(name)
-        architecture = type(pw.from_pretrained(source)).__name__
+        architecture = type(open_model(source).skeleton()).__name__
         inputs = {"prompts": PROMPTS, "tokens": NEW_TOKENS}
         return {"source": source, "architecture": architecture, "options": options, **inputs}
 
@@ -163,9 +177,10 @@ def results(checkpoint, environment, tmp_path_factory):
         # A process's first model makes its groups, and only one with experts makes theirs.
         jobs = {name: job(name, options) for name in sorted(names, key=lambda name: name != "exl2-experts")}
         if ranks == 1:
-            jobs |= {refusal: job(name, options) for refusal, (name, options, _) in REFUSALS.items()}
             jobs |= {f"{name} in 16 bits": job(name, {"dtype": "auto"}) for name in MAIN}
             jobs["unasked"] = job("dense nf4", {"quantization": None, "enforce_eager": True})
+            # Last, since an engine that fails while it loads may take the process groups with it.
+            jobs |= {refusal: job(name, options) for refusal, (name, options, _) in REFUSALS.items()}
         folder = tmp_path_factory.mktemp("ranks")
         (folder / "jobs.json").write_text(json.dumps(jobs))
         script, variables = Path(__file__).with_name("vllm_rank.py"), {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

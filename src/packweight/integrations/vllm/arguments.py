@@ -59,8 +59,6 @@ def _write_folder(stored: StoredModel, folders: Path, needs_tokenizer: bool) -> 
     config = model.config
     check_supported(config)
     config.quantization_config = {"quant_method": NAME, "source": str(source)}
-    if "lm_head.weight" in stored.checkpoint.tensors:  # as in EXL2 folders, where it is packed and the embedding is not
-        config.tie_word_embeddings = False
     tokenizer = find_tokenizer(source) if needs_tokenizer else None
     if needs_tokenizer and tokenizer is None:
         raise PackweightError(f"{source} has no tokenizer; give one with --tokenizer")

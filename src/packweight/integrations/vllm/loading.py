@@ -57,9 +57,13 @@ def load_weights(model: Any, model_config: Any) -> None:
 
 
 def _checked(stored: StoredModel, is_tied: bool) -> Iterator[tuple[str, Tensor]]:
-    """The tensors, each fitted to the stock model first, since vLLM passes over some that it has no use for."""
+    """The tensors, fitted to the stock model first.
+
+    vLLM passes over some that it has no use for, and takes a merged bias for loaded once any of its pieces is.
+    """
     skeleton, path = stored.skeleton(), stored.checkpoint.path
     places = find_places(skeleton)
+    missing = places.keys() - skeleton.all_tied_weights_keys.keys()
     for name, tensor in stored.tensors():
         if name not in places:
             if is_disposable(skeleton, name):
@@ -71,4 +75,7 @@ def _checked(stored: StoredModel, is_tied: bool) -> Iterator[tuple[str, Tensor]]
         if is_tied and name == "lm_head.weight":
             raise PackweightError(f"{path} has a head of its own, which vLLM would drop for tie_word_embeddings")
         is_added = isinstance(tensor, PackedTensor) and not is_multiplied(places[name])
+        missing.discard(name)
         yield name, tensor.dequantize() if is_added else tensor
+    if missing:
+        raise PackweightError(f"{path} lacks {some_of(sorted(missing))}; check that the files are complete")
