@@ -54,8 +54,9 @@ void set_grid(std::string_view type, std::span<const int8_t> points) {
     uint32_t word = 0;
     for (size_t i = 0; i < grid->width; ++i) {
       const int value = points[entry * grid->width + i];
-      // IQ1's -1, 0, 1 and IQ2's 8, 25, 43 become 0, 2, 4.
-      const uint32_t field = grid->width == 4 ? value : type.starts_with("iq1") ? 2 * (value + 1) : value / 16 * 2;
+      const uint32_t field = grid->width == 4          ? value
+                             : type.starts_with("iq1") ? 2 * (value + 1)
+                                                       : kIq2Nibbles[std::clamp(value / 16, 0, 2)][i % 4];
       word |= field << (i % 4 * 8 + i / 4 * 4);
     }
     grid->words[entry] = word;

@@ -8,6 +8,9 @@
 
 namespace packweight {
 
+// The three sizes of IQ2's grids, and the nibble that stands for each in the four bytes of a point.
+inline constexpr int kIq2Sizes[3] = {8, 25, 43}, kIq2Nibbles[3][4] = {{0, 0, 0, 0}, {6, 5, 9, 5}, {10, 12, 10, 3}};
+
 // The grids of the IQ types come from the gguf package. `points` is [entries][8 or 4].
 void set_grid(std::string_view type, std::span<const int8_t> points);
 

@@ -92,7 +92,6 @@ PW_INLINE Eight eight_codes(const Block& block, int v) {
   }
 }
 
-PW_INLINE U32 negate_where(U32 mask, U32 bytes) { return U32(U8(bytes ^ mask) - U8(mask)); }
 PW_INLINE U32 add_to_bytes(U32 bytes, int amount) { return U32(U8(bytes) + uint8_t(amount)); }
 
 // Codes that reach further than this leave too few bits for activations in a 16-bit sum.
@@ -118,6 +117,41 @@ struct SignedCodes : IntegerCodes<Codes{C.values, C.bytes, C.group, zero_for(C.r
 
 // Marks a decoder that the loops should give one slice at a time.
 struct NeedsAllRegisters {};
+
+// A decoder that would be too long unrolled has stage(block, v) instead, which brings each 32 values into a regular
+// form, and names the decoder of that form as Staged.
+template <class D>
+struct Reading {
+  using Decoder = D;
+
+  static constexpr int kParts = D::kValues / D::kShape.group;
+
+  // Calls visit(block, v, index of the group) for each group of one slice, and prefetch(part) for each of kParts.
+  static PW_INLINE void for_each_group(const Block& block, auto prefetch, auto visit) {
+    PW_UNROLL for (int group = 0; group < kParts; ++group) prefetch(group),
+        visit(block, group * D::kShape.group, group);
+  }
+};
+
+template <class D>
+  requires requires { typename D::Staged; }
+struct Reading<D> {
+  using Decoder = typename D::Staged;
+
+  static constexpr int kStages = D::kValues / 32, kParts = kStages / 2, kGroup = D::kShape.group;
+
+  static PW_INLINE void for_each_group(const Block& block, auto prefetch, auto visit) {
+    typename Decoder::Stage stages[kStages];
+    PW_UNROLL for (int i = 0; i < kStages; ++i) {
+      if (i % 2 == 0) prefetch(i / 2);
+      stages[i] = D::stage(block, 32 * i);
+    }
+    for (int i = 0; i < rolled(kStages); ++i) {
+      const Block stage{reinterpret_cast<const uint8_t*>(stages + i), 0, block.column, block.span};
+      PW_UNROLL for (int v = 0; v < 32; v += kGroup) visit(stage, v, 32 / kGroup * i + v / kGroup);
+    }
+  }
+};
 
 struct ByteTable {
   uint8_t entries[16];

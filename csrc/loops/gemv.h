@@ -144,19 +144,20 @@ PW_INLINE void add_group(const Block& block, int v, const RoundedGroup<Group>& x
 
 template <class D>
 void integer_gemv(const Span* spans, const void* activations, float* sums) {
-  constexpr int kGroup = D::kShape.group, kGroups = D::kValues / kGroup, kTurns = kSlices / kJointSlices<D>;
+  constexpr int kGroup = D::kShape.group, kParts = Reading<D>::kParts, kTurns = kSlices / kJointSlices<D>;
+  using Codes = typename Reading<D>::Decoder;
   const auto* x = static_cast<const RoundedGroup<kGroup>*>(activations);
-  for_each_block<D, kTurns * kGroups>(
+  for_each_block<D, kTurns * kParts>(
       spans, sums, [&](const Block& block, uint64_t done, F32* own, auto prefetch) PW_INLINE_LAMBDA {
         for (int turn = 0; turn < rolled(kTurns); ++turn) {
           const int slice = turn * kJointSlices<D>;
           const auto* groups = opaque(x + done / kGroup);
-          BlockTotal<D> joint[kJointSlices<D>];
+          BlockTotal<Codes> joint[kJointSlices<D>];
           PW_UNROLL for (int i = 0; i < kJointSlices<D>; ++i) joint[i].start(own[slice + i]);
-          PW_UNROLL for (int group = 0; group < kGroups; ++group) {
-            prefetch(turn * kGroups + group);
-            add_group<D>(block.slice(slice), group * kGroup, groups[group], joint);
-          }
+          Reading<D>::for_each_group(
+              block.slice(slice), [&](int part) PW_INLINE_LAMBDA { prefetch(turn * kParts + part); },
+              [&](const Block& read, int v, int group)
+                  PW_INLINE_LAMBDA { add_group<Codes>(read, v, groups[group], joint); });
           PW_UNROLL for (int i = 0; i < kJointSlices<D>; ++i) own[slice + i] =
               joint[i].after(block.slice(slice + i), own[slice + i]);
         }

@@ -17,25 +17,27 @@ static_assert(sizeof(PanelGroup<32>) == panel_bytes(32) && sizeof(PanelGroup<16>
 template <class D>
 void unpack_integers(const Span& given, bool for_gemm, void* result) {
   constexpr int kGroup = D::kShape.group, kGroups = D::kValues / kGroup;
+  using Codes = typename Reading<D>::Decoder;
   const Span span = given;
   PanelGroup<kGroup>* __restrict panel = static_cast<PanelGroup<kGroup>*>(result);
   const uint8_t* bytes = span.blocks;
   for (int64_t done = 0; done < span.columns; done += D::kValues, bytes += kTileRows * D::kBytes, panel += kGroups) {
     for (int slice = 0; slice < rolled(kSlices); ++slice) {
-      const Block block{bytes, slice * kLanes, span.column + done, span};
-      PW_UNROLL for (int group = 0; group < kGroups; ++group) {
-        const int v = group * kGroup;
-        const Block source = kGroups > 2 ? block.reloaded() : block;
-        Eight codes[kGroup / 8];  // all loads come before the stores, which might alias them
-        PW_UNROLL for (int i = 0; i < kGroup / 8; ++i) codes[i] = eight_codes<D>(source, v + 8 * i);
-        const F32 scale = D::scale(block, v);
-        if constexpr (D::kShape.offset) {
-          panel[group].offset[slice] = for_gemm ? centred_offset<D>(block, v, scale) : D::offset(block, v);
-        }
-        panel[group].scale[slice] = scale;
-        PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) panel[group].codes[i][slice] =
-            i % 2 ? codes[i / 2].high : codes[i / 2].low;
-      }
+      const Block whole{bytes, slice * kLanes, span.column + done, span};
+      Reading<D>::for_each_group(
+          whole, [](int) {},
+          [&](const Block& block, int v, int group) PW_INLINE_LAMBDA {
+            const Block source = Codes::kValues > 2 * kGroup ? block.reloaded() : block;
+            Eight codes[kGroup / 8];  // all loads come before the stores, which might alias them
+            PW_UNROLL for (int i = 0; i < kGroup / 8; ++i) codes[i] = eight_codes<Codes>(source, v + 8 * i);
+            const F32 scale = Codes::scale(block, v);
+            if constexpr (D::kShape.offset) {
+              panel[group].offset[slice] = for_gemm ? centred_offset<D>(block, v, scale) : D::offset(block, v);
+            }
+            panel[group].scale[slice] = scale;
+            PW_UNROLL for (int i = 0; i < kGroup / 4; ++i) panel[group].codes[i][slice] =
+                i % 2 ? codes[i / 2].high : codes[i / 2].low;
+          });
     }
   }
 }

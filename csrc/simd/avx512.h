@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 constexpr int kLanes = 16;
-#include "simd/vectors.h"
+#include "simd/inserts.h"
 
 namespace packweight {
 namespace {
@@ -17,6 +17,10 @@ PW_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 PW_INLINE F32 widen(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
 PW_INLINE Halves narrow(F32 values) { return Halves(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 PW_INLINE U32 gather(const void* words, U32 indices) { return U32(_mm512_i32gather_epi32(__m512i(indices), words, 4)); }
+
+PW_INLINE U32 words_at(auto address) {
+  return U32(permute<first_half, kLanes>(eight_words(address, 0), eight_words(address, 8)));
+}
 
 PW_INLINE F32 one_of_eight(const float* values, U32 indices) {
   const auto eight = load<float __attribute__((vector_size(32)))>(values);

@@ -22,6 +22,8 @@ PW_INLINE U32 gather(const void* words, U32 indices) {
   return U32{word(0), word(1), word(2), word(3)};
 }
 
+PW_INLINE U32 words_at(auto address) { return U32(F32{*address(0), *address(1), *address(2), *address(3)}); }
+
 PW_INLINE F32 one_of_eight(const float* values, U32 indices) { return F32(gather(values, indices & 7)); }
 PW_INLINE U32 with_signs(U32 bytes, U32 signs) { return U32(I8(signs) < 0 ? -U8(bytes) : U8(bytes)); }
 

@@ -36,6 +36,9 @@ PW_INLINE U32 gather(const void* words, U32 indices) {
   return U32{word(0), word(1), word(2), word(3)};
 }
 
+// The word at address(lane), for each lane. With indices in memory, this beats the gather of AMD's cores.
+PW_INLINE U32 words_at(auto address) { return U32(F32{*address(0), *address(1), *address(2), *address(3)}); }
+
 PW_INLINE F32 one_of_eight(const float* values, U32 indices) { return F32(gather(values, indices & 7)); }
 
 // Negates the bytes where `signs`, which has no zero byte, is negative.

@@ -52,6 +52,12 @@ PW_INLINE T* opaque(T* address) {
   return address;
 }
 
+// Keeps the compiler from loading the parts of a value one by one.
+PW_INLINE uint64_t in_register(uint64_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 PW_INLINE F32 splat(float value) { return value - F32{}; }
 PW_INLINE U32 splat(uint32_t value) { return value + U32{}; }
 PW_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }

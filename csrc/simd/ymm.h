@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 constexpr int kLanes = 8;
-#include "simd/vectors.h"
+#include "simd/inserts.h"
 
 namespace packweight {
 namespace {
@@ -16,6 +16,8 @@ PW_INLINE Halves narrow(F32 values) { return Halves(_mm256_cvtps_ph(values, _MM_
 PW_INLINE U32 gather(const void* words, U32 indices) {
   return U32(_mm256_i32gather_epi32(static_cast<const int*>(words), __m256i(indices), 4));
 }
+
+PW_INLINE U32 words_at(auto address) { return U32(eight_words(address, 0)); }
 
 PW_INLINE F32 one_of_eight(const float* values, U32 indices) {
   return _mm256_permutevar8x32_ps(load<F32>(values), __m256i(indices));
