@@ -9,8 +9,10 @@ namespace {
 
 template <int Group, bool FullBytes, bool Zero, bool Offset, int Tokens>
 __attribute__((noinline)) void integer_batch(const PanelGroup<Group>* panel, int64_t groups, const uint8_t* x,
-                                             int64_t x_stride, F32* __restrict sums) {
+                                             int64_t x_stride, F32* __restrict sums, Upcoming each_group) {
   for (const PanelGroup<Group>* end = panel + groups; panel < end; ++panel, x += sizeof(RoundedGroup<Group>)) {
+    for (int64_t at = 0; at < each_group.count; at += 64) __builtin_prefetch(each_group.bytes + at, 0, 2);
+    each_group.bytes += each_group.count;
     const auto token = [&](int t) -> auto& { return *reinterpret_cast<const RoundedGroup<Group>*>(x + t * x_stride); };
     GroupSum<FullBytes> partial[Tokens][kSlices];
     PW_UNROLL for (int t = 0; t < Tokens; ++t) {
@@ -36,13 +38,14 @@ __attribute__((noinline)) void integer_batch(const PanelGroup<Group>* panel, int
 template <int Group, bool FullBytes, bool Zero, bool Offset>
 void integer_gemm(const void* panel, int64_t columns, const uint8_t* x, int64_t x_stride, int64_t tokens, float* sums,
                   Upcoming upcoming) {
-  const int64_t bytes_per_token = upcoming.count ? ceil_div(upcoming.count, tokens) : 0;
-  int64_t asked = 0;
+  // With few tokens memory is as slow as the products, and a burst of prefetches would stall them.
+  const int64_t groups = columns / Group, share = upcoming.count ? ceil_div(upcoming.count, tokens * groups) : 0;
   in_batches<kIntegerTokens>(0, tokens, [&](auto count, int64_t first) {
-    for (; asked < (first + count) * bytes_per_token; asked += 64) __builtin_prefetch(upcoming.bytes + asked, 0, 2);
-    integer_batch<Group, FullBytes, Zero, Offset, count>(static_cast<const PanelGroup<Group>*>(panel), columns / Group,
+    const int64_t asked = first * groups * share;
+    const Upcoming each_group = asked < upcoming.count ? Upcoming{upcoming.bytes + asked, count * share} : Upcoming{};
+    integer_batch<Group, FullBytes, Zero, Offset, count>(static_cast<const PanelGroup<Group>*>(panel), groups,
                                                          x + first * x_stride, x_stride,
-                                                         reinterpret_cast<F32*>(sums) + first * kSlices);
+                                                         reinterpret_cast<F32*>(sums) + first * kSlices, each_group);
   });
 }
 
