@@ -3,8 +3,8 @@
 // This file is compiled once for each instruction set, into the namespace ENCODER_ISA. It uses no inline function
 // from outside that namespace, because the linker could keep the AVX2 copy of one for every caller.
 #include "encoders/block_writer.h"
-#include "encoders/lattice_search.h"
-#include "encoders/scalar_search.h"
+#include "encoders/lattice_feedback.h"
+#include "encoders/scalar_feedback.h"
 
 namespace packweight::ENCODER_ISA {
 namespace {
@@ -14,33 +14,41 @@ using DoubledE2M1 = Table<-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12>;
 
 constexpr Sweep kNonLinearLow{-152, 6, 9}, kNonLinearHigh{96, 6, 7};
 
+// The second half of every encoder. With feedback, `scales` may change to one that `propose` gives.
+template <class Levels, int Size>
+void find_codes(const Panel& panel, Corrected& corrected, int start, Scales& scales, uint8_t* codes, auto propose) {
+  if (panel.spread) return round_with_feedback<Levels, Size>(corrected, start, scales, codes, propose);
+  choose_codes<Levels, Size>(panel, start, scales, codes);
+}
+
 // Eight blocks of 32 values, each with float16 scales of its own.
 template <class Levels>
 struct SmallBlocks {
-  Groups<32> groups;
   Scales scales;
   uint8_t codes[kPanelValues];
 
-  template <class Search>
-  SmallBlocks(const Panel& panel, Search search) {
+  SmallBlocks(const Panel& panel, auto search, auto propose) {
+    Groups<32> groups;
     groups.read(panel);
     scales = search(groups);
-    choose_codes<Levels, 32>(panel, 0, scales, codes);
+    Corrected corrected(panel);
+    find_codes<Levels, 32>(panel, corrected, 0, scales, codes, propose);
   }
 };
 
+Scales in_halves(Scales scales) { return {round_to_half(scales.step), round_to_half(scales.offset)}; }
+
 template <class Levels>
 SmallBlocks<Levels> symmetric_blocks(const Panel& panel, Sweep low, Sweep high = {}) {
-  return {panel,
-          [&](const auto& groups) { return Scales{round_to_half(search_symmetric<Levels>(groups, low, high))}; }};
+  return {panel, [&](const auto& groups) { return in_halves({search_symmetric<Levels>(groups, low, high)}); },
+          [&](Range range, int first) { return in_halves(symmetric_candidates(range, low, high, first)); }};
 }
 
 template <class Levels>
 SmallBlocks<Levels> affine_blocks(const Panel& panel) {
-  return {panel, [](const auto& groups) {
-            const Scales free = search_affine<Levels>(groups, {-0.35f, 0.35f, 4}, true);
-            return Scales{round_to_half(free.step), round_to_half(free.offset)};
-          }};
+  static constexpr Sweep kOvershoot{-0.35f, 0.35f, 4};
+  return {panel, [](const auto& groups) { return in_halves(search_affine<Levels>(groups, kOvershoot, true)); },
+          [](Range range, int first) { return in_halves(affine_candidates<Levels>(range, kOvershoot, first)); }};
 }
 
 template <int Bits, bool Affine, class Levels>
@@ -82,9 +90,14 @@ void q8_0(const Panel& panel) {
 }
 
 // The step is a power of two: the one that puts the peak between levels 8 and 16, or a neighbour.
+Floats usual_power(Floats peaks) { return max(Floats(Ints(peaks) & 0x7f800000) / 8, splat(0x1p-125f)); }
+
 void mxfp4(const Panel& panel) {
-  SmallBlocks<DoubledE2M1> blocks(panel, [](const Groups<32>& groups) {
-    const Floats usual = max(Floats(Ints(groups.peaks()) & 0x7f800000) / 8, splat(0x1p-125f));
+  const auto propose = [](Range range, int) {
+    return Scales{usual_power(splat(range.peak())) * Floats{1, 1, 2, 0.5f, 1, 1, 1, 1}};
+  };
+  const auto search = [](const Groups<32>& groups) {
+    const Floats usual = usual_power(groups.peaks());
     Floats best = usual, least = squared_error<DoubledE2M1>(groups, {usual});
     const Floats neighbours[] = {usual * 2, usual / 2};
     for (const Floats step : neighbours) {
@@ -93,7 +106,8 @@ void mxfp4(const Panel& panel) {
       least = min(error, least);
     }
     return Scales{best};
-  });
+  };
+  SmallBlocks<DoubledE2M1> blocks(panel, search, propose);
   for (uint8_t& code : blocks.codes) code = code >= 7 ? code - 7 : 8 | (7 - code);  // sign and magnitude
   const Ints exponents = (Ints(blocks.scales.step) >> 23) + 1;
   BlockWriter out(panel.out);
@@ -123,11 +137,23 @@ struct NestedBlock {
     const NestedScales<Size> scales = nest_scales<Levels, Multiples, kAffine>(groups, free);
     d = scales.d;
     dmin = scales.dmin;
+    const auto multiples = [&](Scales wanted) {
+      return Scales{Multiples::nearest(wanted.step * reciprocal_or_zero(splat(d))),
+                    kAffine ? Multiples::nearest(wanted.offset * reciprocal_or_zero(splat(-dmin))) : Floats{}};
+    };
+    const auto propose = [&](Range range, int first) {
+      const Scales whole = multiples(kAffine ? affine_candidates<Levels>(range, sweep, first)
+                                             : symmetric_candidates(range, sweep, high, first));
+      return Scales{d * whole.step, -dmin * whole.offset};
+    };
+    Corrected corrected(panel);
     for (int batch = 0; batch < kBatches; ++batch) {
-      choose_codes<Levels, Size>(panel, batch * kLanes * Size, scales[batch], codes);
+      Scales chosen = scales[batch];
+      find_codes<Levels, Size>(panel, corrected, batch * kLanes * Size, chosen, codes, propose);
+      const Scales whole = panel.spread ? multiples(chosen) : Scales{scales.steps[batch], scales.offsets[batch]};
       for (int lane = 0; lane < kLanes; ++lane) {
-        steps[batch * kLanes + lane] = uint8_t(scales.steps[batch][lane] - Multiples::kLow);
-        offsets[batch * kLanes + lane] = uint8_t(scales.offsets[batch][lane]);
+        steps[batch * kLanes + lane] = uint8_t(whole.step[lane] - Multiples::kLow);
+        offsets[batch * kLanes + lane] = uint8_t(whole.offset[lane]);
       }
     }
   }
@@ -189,7 +215,9 @@ struct TernaryBlock {
       if (gain > best_gain) d = fitted, best_gain = gain;
     }
     d = round_to_half(d);
-    choose_codes<Levels, 32>(panel, 0, {splat(d)}, codes);
+    Scales scales{splat(d)};
+    Corrected corrected(panel);
+    find_codes<Levels, 32>(panel, corrected, 0, scales, codes, [&](Range, int) { return Scales{splat(d)}; });
   }
 };
 
@@ -223,7 +251,7 @@ uint32_t signs_and_scale(const Block& block, int group) {
 }
 
 void iq2_xxs(const Panel& panel) {
-  const LatticeBlock<kIq2Xxs> block(panel);
+  const auto block = lattice_block<kIq2Xxs>(panel);
   BlockWriter out(panel.out);
   out.half(block.d);
   for (int group = 0; group < 8; ++group) {
@@ -232,7 +260,7 @@ void iq2_xxs(const Panel& panel) {
 }
 
 void iq2_xs(const Panel& panel) {
-  const LatticeBlock<kIq2Xs> block(panel);
+  const auto block = lattice_block<kIq2Xs>(panel);
   BlockWriter out(panel.out);
   out.half(block.d);
   for (int i = 0; i < 32; ++i) out.integer(block.points[i] | block.signs[i] << 9, 2);
@@ -240,21 +268,21 @@ void iq2_xs(const Panel& panel) {
 }
 
 void iq2_s(const Panel& panel) {
-  const LatticeBlock<kIq2S> block(panel);
+  const auto block = lattice_block<kIq2S>(panel);
   BlockWriter out(panel.out);
   out.half(block.d).fields<8, 1>(block.points, 32).fields<8, 1>(block.signs, 32);
   out.fields<2, 1>(block.points, 32, 8).fields<4, 1>(block.scales, 16);
 }
 
 void iq3_xxs(const Panel& panel) {
-  const LatticeBlock<kIq3Xxs> block(panel);
+  const auto block = lattice_block<kIq3Xxs>(panel);
   BlockWriter out(panel.out);
   out.half(block.d).fields<8, 1>(block.points, 64);
   for (int group = 0; group < 8; ++group) out.integer(signs_and_scale(block, group), 4);
 }
 
 void iq3_s(const Panel& panel) {
-  const LatticeBlock<kIq3S> block(panel);
+  const auto block = lattice_block<kIq3S>(panel);
   BlockWriter out(panel.out);
   out.half(block.d).fields<8, 1>(block.points, 64).fields<1, 1>(block.points, 64, 8);
   out.fields<8, 1>(block.signs, 32).fields<4, 1>(block.scales, 8);

@@ -24,7 +24,7 @@ namespace {
 template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 
-constexpr int64_t kPanelsPerTask = 32;
+constexpr int64_t kPanelsPerTask = 8;
 
 const BlockEncoder& find_encoder(const char* name, [[maybe_unused]] bool portable) {
   const BlockEncoder* encoder = baseline::kEncoders;
@@ -39,29 +39,29 @@ const BlockEncoder& find_encoder(const char* name, [[maybe_unused]] bool portabl
 }
 
 void encode_blocks(const char* name, Array<const float, 2> values, Array<const float, 1> weights,
-                   Array<const float, 2> grid, Array<uint8_t, 2> out, std::optional<Array<const float, 2>> targets,
-                   std::optional<Array<float, 3>> scales, bool portable) {
+                   Array<const float, 2> grid, Array<uint8_t, 2> out, std::optional<Array<const float, 2>> spread,
+                   std::optional<Array<float, 2>> rounded, bool portable) {
   const BlockEncoder& encoder = find_encoder(name, portable);
   const int64_t columns = values.shape(1), count = values.size(), block = encoder.block_values;
   if (columns % block || int64_t(weights.size()) != columns || out.shape(0) != values.shape(0) ||
       int64_t(out.shape(1)) != columns / block * encoder.block_bytes ||
       int64_t(grid.shape(0)) != encoder.grid_dimensions || int64_t(grid.shape(1)) != encoder.grid_points ||
-      (targets && int64_t(targets->size()) != count) || (scales && int64_t(scales->size()) != count / kScaleSpan * 2)) {
+      (spread && (columns != kPanelValues || spread->size() != kPanelValues * kPanelValues || !rounded ||
+                  int64_t(rounded->size()) != count))) {
     throw std::invalid_argument("the sizes of the arrays do not suit this type");
   }
 
   // Blocks follow one another across rows, so a panel may hold the end of one row and the start of the next.
   const auto encode_panel = [&](int64_t start) {
     const int64_t filled = std::min<int64_t>(kPanelValues, count - start);
-    alignas(32) float x[kPanelValues]{}, w[kPanelValues], aims[kPanelValues]{}, fitted[kPanelValues / kScaleSpan * 2]{};
+    alignas(32) float x[kPanelValues]{}, w[kPanelValues];
     uint8_t bytes[2 * kPanelValues]{};
     std::copy_n(values.data() + start, filled, x);
-    if (targets) std::copy_n(targets->data() + start, filled, aims);
     for (int64_t at = 0; at < kPanelValues; at += block) {
       std::copy_n(weights.data() + (start + at) % columns, block, w + at);
     }
-    encoder.encode({x, w, grid.data(), bytes, targets ? aims : x, fitted});
-    if (scales) std::copy_n(fitted, filled / kScaleSpan * 2, scales->data() + start / kScaleSpan * 2);
+    encoder.encode(
+        {x, w, grid.data(), bytes, spread ? spread->data() : nullptr, spread ? rounded->data() + start : nullptr});
     std::copy_n(bytes, filled / block * encoder.block_bytes, out.data() + start / block * encoder.block_bytes);
   };
   constexpr int64_t kTaskValues = kPanelsPerTask * kPanelValues;
@@ -75,7 +75,7 @@ void encode_blocks(const char* name, Array<const float, 2> values, Array<const f
 
 void bind_blocks(nb::module_& module) {
   module.def("encode_blocks", &encode_blocks, nb::arg("name"), nb::arg("values"), nb::arg("weights"), nb::arg("grid"),
-             nb::arg("out").noconvert(), nb::arg("targets") = nb::none(), nb::arg("scales").noconvert() = nb::none(),
+             nb::arg("out").noconvert(), nb::arg("spread") = nb::none(), nb::arg("rounded").noconvert() = nb::none(),
              nb::arg("portable") = false, nb::call_guard<nb::gil_scoped_release>());
 }
 

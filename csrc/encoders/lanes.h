@@ -21,6 +21,17 @@ inline Floats load(const float* source) {
   return lanes;
 }
 
+inline void store(float* target, Floats lanes) { __builtin_memcpy(target, &lanes, sizeof lanes); }
+
+// Adds the products of each lane's two signed halves.
+inline Ints dot_halves(Ints a, Ints b) {
+#ifdef __AVX2__
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
 // Both give `b` where `a` is NaN, so clamping always yields a valid code.
 #ifdef __AVX2__
 inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }

@@ -24,8 +24,14 @@ struct LatticeBlock {
   float d = 0;
   uint8_t scales[kGroups]{}, signs[kPanelValues / 8]{};
   uint16_t points[kPanelValues / L.dimensions]{};
+};
 
-  explicit LatticeBlock(const Panel& panel) : weights_(panel.weights), grid_(panel.grid) {
+template <Lattice L>
+struct LatticeSearch : LatticeBlock<L> {
+  using Block = LatticeBlock<L>;
+  using Block::d, Block::kGroups, Block::kVectors, Block::points, Block::scales, Block::signs;
+
+  explicit LatticeSearch(const Panel& panel) : weights_(panel.weights), grid_(panel.grid) {
     float free[kGroups], largest = 0;
     for (int group = 0; group < kGroups; ++group) {
       const float size = root_mean_square(panel.values, group);

@@ -6,7 +6,6 @@
 namespace packweight {
 
 inline constexpr int kPanelValues = 256;
-inline constexpr int kScaleSpan = 16;  // the smallest group of any type
 
 // The unit of work: one block of 256 values, or eight blocks of 32.
 struct Panel {
@@ -14,9 +13,10 @@ struct Panel {
   const float* weights;  // of each value's squared error; positive
   const float* grid;     // lattice types: [dimensions, points]
   uint8_t* out;          // zeroed
-  // For error feedback, which settles a block's scales before its codes. Lattice types use neither.
-  const float* targets;  // what the codes should come near; the scales are fitted to `values`
-  float* scales;         // receives a step and an offset for every kScaleSpan values
+  // Null without error feedback. Values are rounded in steps of one, or of eight in a lattice type. Row i says how much
+  // of value i's miss each later step takes on. Within its own step, it holds the root of the misses' cost.
+  const float* spread;  // [kPanelValues][kPanelValues]
+  float* rounded;       // with feedback, receives what the codes decode to
 };
 
 struct BlockEncoder {

@@ -223,10 +223,8 @@ void choose_codes(const Panel& panel, int start, Scales scales, uint8_t* codes) 
   const Floats inverse = reciprocal_or_zero(scales.step);
   for (int group = 0; group < kLanes; ++group) {
     for (int at = start + group * Size; at < start + (group + 1) * Size; at += kLanes) {
-      const Ints code = Levels::code((load(panel.targets + at) - scales.offset[group]) * inverse[group]);
+      const Ints code = Levels::code((load(panel.values + at) - scales.offset[group]) * inverse[group]);
       for (int lane = 0; lane < kLanes; ++lane) codes[at + lane] = uint8_t(code[lane]);
-      panel.scales[at / kScaleSpan * 2] = scales.step[group];
-      panel.scales[at / kScaleSpan * 2 + 1] = scales.offset[group];
     }
   }
 }

@@ -21,6 +21,7 @@ def quantize_model(
     skip: Patterns = None,
     calibration: Any = None,
     calibration_tokens: int | None = None,
+    effort: str | None = None,
     importance: Mapping[str, Tensor] | None = None,
     tokenizer: Any = None,
     seed: int = 0,
@@ -39,6 +40,7 @@ def quantize_model(
         calibration: Text, a text file's path, token ids, "self" for text that the model samples, "none", or a dict of
             each layer's inputs. With `bits` it is "self" by default, and otherwise "none".
         calibration_tokens: How many tokens of that text are used.
+        effort: "quick", "normal" or "best". It sets how many tokens that is, and turns calibration on.
         importance: For GGUF's types, the weight of each input, by parameter name.
         tokenizer: For a text. By default it is the one that the model was loaded with.
         seed: Of the text that the model samples.
@@ -50,7 +52,7 @@ def quantize_model(
     given: dict[str, Any] = {"bits": bits, "importance": importance, "skip": skip, **options}
     given |= {"calibration": calibration, "calibration_tokens": calibration_tokens, "tokenizer": tokenizer}
     try:
-        return in_place.quantize_model(model, format, seed=seed, **given)
+        return in_place.quantize_model(model, format, seed=seed, effort=effort, **given)
     finally:  # the model runs with the weights that it then has
         if isinstance(model, nn.Module):
             adopt(model)

@@ -69,6 +69,9 @@ class Output:
     def identity(self) -> Identity:
         return identity_of([self.target])
 
+    def draft_size(self) -> int:
+        return sum(file.stat().st_size for file in (self.draft, *self.draft.rglob("*")) if file.is_file())
+
     def check_room(self, size: int) -> None:
         """Refuses at once what would otherwise fail after a long run."""
         total, _, free = shutil.disk_usage(self.draft.parent)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import itertools
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from packweight.quantizer.evaluation import Scores
 
 _DEFAULT_CONTEXT = 512
+_PERCENTILES = ("kl_p99", "kl_p999")
 
 
 def evaluate(
@@ -73,8 +75,8 @@ def _print_rows(rows: list[dict[str, Any]], first_is_reference: bool, json: bool
         for row in rows[first_is_reference:]:
             print_json(row | {"reference_perplexity": rows[0]["perplexity"] if first_is_reference else None})
     else:
-        header = ("model", "size", "bits", "tokens", "perplexity", "KL", "top-1")
-        columns = len(header) if first_is_reference else -2
+        header = ("model", "size", "bits", "tokens", "perplexity", "KL", "top-1", "KL 99%", "KL 99.9%")
+        columns = header.index("KL") if not first_is_reference else None
         print_table(header[:columns], [_cells(row)[:columns] for row in rows])
 
 
@@ -141,7 +143,7 @@ def _figures(scores: "Scores") -> dict[str, Any]:
     figures: dict[str, Any] = {"tokens": scores.tokens}
     for name, estimate in (("perplexity", scores.perplexity), ("kl", scores.kl), ("top1", scores.top1)):
         figures |= {name: estimate and estimate.mean, f"{name}_stderr": estimate and estimate.error}
-    return figures
+    return figures | dict(itertools.zip_longest(_PERCENTILES, scores.kl_percentiles))
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -149,4 +151,5 @@ def _cells(row: dict[str, Any]) -> list[str]:
         "-" if row[name] is None else f"{row[name]:{spec}} ± {row[f'{name}_stderr']:{spec}}"
         for name, spec in (("perplexity", ".3f"), ("kl", ".5f"), ("top1", ".1%"))
     ]
+    estimates += [number(row[name], ".3f") for name in _PERCENTILES]
     return [row["source"], size(row["bytes"]), number(row["bits_per_weight"], ".2f"), str(row["tokens"]), *estimates]

@@ -18,7 +18,8 @@ from torch import Tensor
 from packweight.errors import PackweightError
 from packweight.formats.basis import rotate
 
-DAMPING = 0.02
+DAMPING = 0.02  # of the diagonal's mean
+_OUTLIER = 100  # larger entries than this many medians count no more for that mean
 _DAMPING_TRIES = 4
 _BATCH_ROWS = 4096
 _PANEL_COLUMNS = 128
@@ -29,6 +30,9 @@ _FEEDBACK_ROWS = 8192
 Round = Callable[[slice, Tensor], Tensor]
 # Given a group's columns and their values [out, n] as corrected so far, fixes the group's scales.
 StartGroup = Callable[[slice, Tensor], Round]
+# Given a panel's values [out, n] as corrected so far, its spread [n, n] and the cost [n] of a squared miss in each
+# column, rounds it and returns the result. See `Panel` in csrc/encoders/panel.h for the spread.
+RoundPanel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,11 +135,13 @@ class Feedback:
     def __init__(self, moments: Tensor | Sequence[Tensor], order: Tensor | None = None) -> None:
         spans = Moments(moments).spans
         diagonal = Moments(moments).diagonal()
-        scale = diagonal.mean().clamp(min=torch.finfo(diagonal.dtype).tiny)
+        usual = diagonal.clamp(max=_OUTLIER * diagonal[diagonal > 0].nanmedian().nan_to_num())
+        scale = usual.mean().clamp(min=torch.finfo(diagonal.dtype).tiny)
         self.order = torch.arange(len(diagonal), device="cpu") if order is None else order
         # What a squared error in each column costs, once later columns have made up for what they can.
         self.importance = torch.empty_like(diagonal)
         self._spans = []
+        self._panels: dict[tuple[int, int, int], tuple[Tensor, Tensor, Tensor]] = {}
         for span, places in zip(spans, self.order.argsort().split(list(map(len, spans))), strict=True):
             places, inputs = places.sort()
             span = span if order is None else span.index_select(0, inputs).index_select(1, inputs)
@@ -143,14 +149,27 @@ class Feedback:
             self.importance[places] = self._spans[-1].root.diagonal().square()
 
     def round(self, weight: Tensor, group_starts: Sequence[int], start_group: StartGroup, width: int = 1) -> None:
-        """Rounds `weight` [out, in], `width` columns at a time, in groups that begin at `group_starts`.
+        """Rounds `weight` [out, in], `width` columns at a time, in groups that begin at `group_starts`."""
+        panels = {edges[0]: edges for edges in _panels([*group_starts, weight.shape[1]])}
+        for start, values, pull, root in self._walk(weight, [*panels, weight.shape[1]]):
+            _round_panel(values, pull, root, panels[start], start_group, width)
+
+    def round_panels(self, weight: Tensor, size: int, step: int, round_panel: RoundPanel) -> None:
+        """Rounds `weight` in panels of `size` columns, for a format that feeds errors back within each by itself."""
+        for start, values, pull, root in self._walk(weight, [*range(0, weight.shape[1], size), weight.shape[1]]):
+            if (start, size, step) not in self._panels:
+                self._panels[start, size, step] = _panel_feedback(root, step)
+            inverse, spread, costs = self._panels[start, size, step]
+            values.sub_(round_panel(torch.addmm(values.T, pull.T, inverse), spread, costs).T)
+
+    def _walk(self, weight: Tensor, edges: Sequence[int]) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+        """Each panel's start, values [columns, out], pull and root. The caller leaves the errors in the values.
 
         The output's error is (W - Q) @ root, so the columns done so far pull on a panel through one product, and only
         the panel's own small triangle is ever inverted.
         """
         errors = [weight.new_empty(len(span.places), len(weight), dtype=torch.float32) for span in self._spans]
-        for edges in _panels([*group_starts, weight.shape[1]]):
-            start, stop = edges[0], edges[-1]
+        for start, stop in itertools.pairwise(edges):
             values = weight[:, start:stop].T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
             root, pull, members = values.new_zeros(stop - start, stop - start), torch.empty_like(values), []
             for span, error in zip(self._spans, errors, strict=True):
@@ -159,9 +178,21 @@ class Feedback:
                 root[rows[:, None], rows] = span.root[own, own]
                 pull[rows] = span.root[: own.start, own].T @ error[: own.start]
                 members.append((error[own], rows))
-            _round_panel(values, pull, root, edges, start_group, width)
+            yield start, values, pull, root
             for error, rows in members:
                 torch.index_select(values, 0, rows, out=error)
+
+
+def _inverse(root: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(root, torch.eye(len(root), dtype=root.dtype, device=root.device), upper=True)
+
+
+def _panel_feedback(root: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The inverse of a panel's root, and the spread and the costs for rounding `step` columns at a time."""
+    inverse, steps = _inverse(root), torch.arange(len(root), device=root.device) // step
+    is_own = steps[:, None] == steps
+    own = root * is_own
+    return inverse, own.where(is_own, own @ inverse), own.square().sum(dim=1)
 
 
 def _upper_root(moments: Tensor, scale: Tensor) -> Tensor:
@@ -188,8 +219,7 @@ def _round_panel(
     values: Tensor, pull: Tensor, root: Tensor, edges: Sequence[int], start_group: StartGroup, width: int
 ) -> None:
     """Rounds `values` [columns, out], and leaves their errors in them."""
-    first, identity = edges[0], torch.eye(len(root), dtype=root.dtype, device=root.device)
-    spread = torch.linalg.solve_triangular(root, identity, upper=True).T
+    first, spread = edges[0], _inverse(root).T
     # A row of `work` holds a column's corrected values until it is rounded, and its scaled error afterwards.
     work = torch.addmm(values, spread, pull)
 

@@ -25,6 +25,9 @@ class Choice(NamedTuple):
     format: "Format"
     options: Options
 
+    def bits(self, shape: Shape) -> float:
+        return 8 * self.format.nbytes(shape, self.options) / math.prod(shape)
+
 
 class Format(ABC):
     # `encoder(weight, name, *, options...)` for a finite weight. Its keywords are the format's options.
@@ -37,7 +40,8 @@ class Format(ABC):
     writable = True
     alternatives = "w4a16, w8a16 and fp8 run in the same servers"  # to a format that is only read
     lossless = False
-    lattice = False  # a whole block is rounded at once, so error feedback does less for it
+    is_slow = False  # decoding bounds its one-row product, where memory bounds that of its rivals in a budget
+    has_independent_rows = True  # rows that were encoded apart can be joined
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -15,9 +15,8 @@ from packweight.models.origin import origin_of, was_quantized
 from packweight.models.parameters import is_packed_share
 from packweight.models.source_guard import is_source
 from packweight.models.stand_ins import StandIn
+from packweight.quantizer.size import byte_count
 
-_DECIMAL_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
-_UNITS = _DECIMAL_UNITS | {"KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 # The keys of config.json that say how the weights are stored.
 LAYOUT_KEYS = ("quantization_config", "quantization_bit", "transformers_weights")
 _HUB_OPTIONS = ("commit_message", "create_pr", "private", "token")
@@ -61,7 +60,7 @@ class SavePretrained(StandIn):
         if not given.get("is_main_process", True) or (is_distributed and torch.distributed.get_rank()):
             return None
         save_pretrained(
-            model, folder, state, _byte_count(given.get("max_shard_size") or 0), bool(given.get("overwrite"))
+            model, folder, state, byte_count(given.get("max_shard_size") or 0, "max_shard_size"), bool(given.get("overwrite"))
         )
         if is_transformers:  # many scripts call `config.save_pretrained` next
             written = json.loads((Path(folder).expanduser() / "config.json").read_bytes())
@@ -72,12 +71,3 @@ class SavePretrained(StandIn):
             hub = {name: given[name] for name in _HUB_OPTIONS if name in given}
             model.push_to_hub(given.get("repo_id") or Path(folder).resolve().name, **hub)
         return None
-
-
-def _byte_count(size: int | str) -> int:
-    text = str(size).upper().strip()
-    number = text.rstrip("KMGTIB")
-    try:
-        return int(float(number) * _UNITS[text[len(number) :]]) if number != text else int(number)
-    except (KeyError, ValueError) as error:
-        raise PackweightError(f'max_shard_size is a number of bytes, or such as "5GB", not {size!r:.80}') from error

@@ -1,8 +1,11 @@
 """From one checkpoint to another in a new format, or to a model in memory, one tensor at a time."""
 
+import functools
+import math
 import os
+import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -48,31 +51,40 @@ def quantize_checkpoint(
     *,
     adapter: SourceName | None = None,
     bits: float | None = None,
+    size: int | None = None,
     imatrix: PathName | None = None,
     calibration: Any = None,
     calibration_tokens: int | None = None,
+    effort: str | None = None,
     seed: int = 0,
     statistics: PathName | None = None,
     save_imatrix: PathName | None = None,
     force: bool = False,
+    dry_run: bool = False,
     report: Report = silent,
+    planned: Callable[[Plan, Callable[[], int]], None] = lambda plan, size: None,
     **hub: Any,
 ) -> Path:
     """Writes a GGUF file or a folder, as the format asks. Plain floats go to a file if its name ends in .gguf.
 
-    `adapter` is merged in first. `revision` and `subfolder` are those of the model alone.
+    `adapter` is merged in first. `revision` and `subfolder` are those of the model alone. `planned` is shown the
+    final plan, and may ask for the output's size. A `dry_run` ends there, and uses only a temporary folder.
     """
-    recipe, path = parse_recipe(format, bits), user_path(path)
+    recipe, path = parse_recipe(format, bits, size), user_path(path)
     to_gguf = _goes_to_gguf(recipe, path)
     if imatrix and not (to_gguf and recipe.format.takes_calibration):
         raise PackweightError(f"{recipe.name} takes no --imatrix; GGUF's block types do, such as q4_k_m")
-    output = Output(path, wait=False) if to_gguf else FolderOutput(path, overwrite=force, wait=False)
-    outputs = [output, *([Output(save_imatrix, wait=False)] if save_imatrix else [])]
-    work = user_path(statistics or path.absolute().with_name(f"{path.absolute().name}.calibration.partial"))
     given = [user_path(each) for each in (imatrix, calibration) if isinstance(each, os.PathLike)]
 
     # The calibration's files outlast publishing, so that a run that fails even there can be taken up.
     with ExitStack() as kept_last, ExitStack() as stack:
+        if dry_run:
+            path = (
+                Path(kept_last.enter_context(tempfile.TemporaryDirectory(prefix="packweight-"))) / path.resolve().name
+            )
+        output = Output(path, wait=False) if to_gguf else FolderOutput(path, overwrite=force, wait=False)
+        outputs = [output, *([Output(save_imatrix, wait=False)] if save_imatrix and not dry_run else [])]
+        work = user_path(statistics or path.absolute().with_name(f"{path.absolute().name}.calibration.partial"))
         if ranks.is_first():
             _claim(stack, outputs, work, force)
         checkpoint = open_checkpoint(name, **hub)
@@ -82,14 +94,15 @@ def quantize_checkpoint(
         given += adapter_files(adapter_file) if adapter_file else []
         given += [checkpoint.path, *source_files(checkpoint)]
         _refuse_inputs(outputs, given)
-        source = open_source(checkpoint, to_gguf, wants_text(recipe, bool(imatrix), calibration), adapter_file)
+        source = open_source(checkpoint, to_gguf, wants_text(recipe, bool(imatrix), calibration, effort), adapter_file)
         request = choose_request(
-            getattr(source, "model", None), recipe, bool(imatrix), calibration, calibration_tokens, seed
+            getattr(source, "model", None), recipe, bool(imatrix), calibration, calibration_tokens, seed, effort
         )
         if (statistics or save_imatrix) and not request:
             raise PackweightError("--statistics and --save-imatrix need a --calibration: a text file, or self")
 
         inventory = _stored_part(source, recipe, to_gguf)
+        recipe = recipe.for_values(sum(map(math.prod, source.shapes.values())))
         importance, keys = read_imatrix(user_path(imatrix), inventory) if imatrix else (None, {})
         plan = make_plan(inventory, recipe, {"importance": importance})
         _check_plan(source, plan)
@@ -102,22 +115,42 @@ def quantize_checkpoint(
                 )
             _claim(stack, [further], work, force)
             _refuse_inputs([further], given)
+            files.append(further)
             return further
 
-        sink = open_sink(output, source, plan, keys, claim) if ranks.is_first() else ranks.help_first
+        files = [output]  # that `size` counts
+        ranks.refuse_sharing(calibrated=request is not None, sized=dry_run or size is not None)
+        if ranks.is_first() and not dry_run:
+            output.check_room(0 if recipe.has_limit else plan.nbytes)
+        sink = open_sink(output, source, plan, keys, claim) if ranks.is_first() else None
+
+        @functools.cache
+        def others() -> int:
+            assert sink
+            tensors = ((name, tensor) for name, tensor in source.tensors() if not plan.weight(name))
+            return sink.size_beside(prepared(source, tensors, plan, to_gguf))
 
         calibrator = None
         if request and isinstance(source, ModelSource):
             from packweight.quantizer.calibration.calibrator import calibrating_checkpoint
 
-            ranks.refuse_calibration()
             calibrator = kept_last.enter_context(
                 calibrating_checkpoint(source, request, work, bool(statistics), report)
             )
+        plan = fit_budget(plan, source.tensors, calibrator, report, 0 if size is None else others())
+        planned(plan, lambda: plan.nbytes + others())
+        if dry_run:
+            return path
+        if calibrator:
+            calibrator.measure()
             if save_imatrix:
                 calibrator.save_importance(outputs[1])
-        plan = fit_budget(plan, source.tensors, calibrator, report)
-        sink(encoded(prepared(source, source.tensors(report), plan, to_gguf), plan, calibrator))
+        tensors = encoded(prepared(source, source.tensors(report), plan, to_gguf), plan, calibrator)
+        sink.write(tensors) if sink else ranks.help_first(tensors)
+        if size is not None and (written := sum(file.draft_size() for file in files)) > size:
+            raise PackweightError(
+                f"{path} would take {written:,} bytes, since its layout cannot hold all layers packed; use gguf"
+            )
     return path
 
 

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from packweight.errors import PackweightError
 from packweight.formats.feedback import Calibration, Moments
-from packweight.formats.format import Choice
+from packweight.formats.format import Choice, Format, in_scale_type
 from packweight.formats.matrix import PackedMatrix
-from packweight.formats.planar import FLOAT_TYPES
+from packweight.formats.planar import FLOAT_NAMES, FLOAT_TYPES
 from packweight.quantizer import ranks
 from packweight.quantizer.inventory import Weight
+from packweight.quantizer.output_feedback import OutputFeedback
 from packweight.quantizer.plan import Plan
 from packweight.tensor import PackedTensor
 from packweight.tensor.writes import quantize_as
@@ -26,6 +27,9 @@ _SLAB_VALUES = 1 << 23
 class Statistics(Protocol):
     def moments(self, name: str) -> Calibration:
         """None for a layer that the text does not reach."""
+
+    def outputs(self, name: str) -> Tensor | None:
+        """[experts or 1, spans, n, n]: the squares along the diagonal of the second moments of its gradients."""
 
     def remember(self, name: str, choice: Choice, encode: Callable[[], PackedTensor]) -> PackedTensor:
         """`encode()`, or what it gave in an interrupted run."""
@@ -78,11 +82,18 @@ def _encode(tensor: Tensor, weight: Weight, choice: Choice, statistics: Statisti
     moments = statistics.moments(weight.name) if statistics and choice.format.takes_calibration else None
     if statistics and moments is not None:
         calibrated = Choice(choice.format, {**choice.options, "calibration": moments})
-        return statistics.remember(weight.name, choice, lambda: _pack(tensor, weight, calibrated))
+        outputs = statistics.outputs(weight.name)
+        return statistics.remember(weight.name, choice, lambda: _pack(tensor, weight, calibrated, outputs))
     return tensor if is_kept(tensor, weight, choice) else _pack(tensor, weight, choice)
 
 
-def _pack(tensor: Tensor, weight: Weight, choice: Choice) -> PackedTensor:
+def output_feedback(matrix: Tensor, format: Format, outputs: Tensor | None) -> OutputFeedback | None:
+    """None unless calibration has related the rows, and the format can round them apart."""
+    is_possible = outputs is not None and outputs.shape[-1] > 1 and format.has_independent_rows
+    return OutputFeedback(outputs[0], matrix) if outputs is not None and is_possible else None
+
+
+def _pack(tensor: Tensor, weight: Weight, choice: Choice, outputs: Tensor | None = None) -> PackedTensor:
     format, options = choice
     dtype = tensor.dtype if tensor.dtype in FLOAT_TYPES.values() else torch.float32
     by_slabs = format.in_gguf and "calibration" not in options
@@ -94,10 +105,26 @@ def _pack(tensor: Tensor, weight: Weight, choice: Choice) -> PackedTensor:
         options = {key: _reordered(value, weight.order) for key, value in options.items()}
     if by_slabs:
         packed = PackedTensor([_encode_slabs(matrix, Choice(format, options))], dtype=dtype)
+    elif feedback := output_feedback(matrix, format, outputs):
+        rounded = feedback.round(_alike(Choice(format, options), dtype))
+        packed = PackedTensor([rounded], dtype=dtype).to(matrix.device).tiled()
     else:
         packed = quantize_as(matrix, format, **options)
     restored: Any = weight.restore_order(packed) if weight.restore_order else packed
     return weight.as_tensor(restored)
+
+
+def _alike(choice: Choice, dtype: torch.dtype) -> Callable[[Tensor], PackedMatrix]:
+    """Encodes pieces of a weight of `dtype`, all with the first one's type of scales."""
+    scales = "none" if choice.format.in_gguf or dtype == torch.float32 else FLOAT_NAMES[dtype]
+
+    def encode(rows: Tensor) -> PackedMatrix:
+        nonlocal scales
+        matrix = choice.format.encode(in_scale_type(dense(rows), scales), **choice.options)
+        scales = matrix.layout.scales
+        return matrix
+
+    return encode
 
 
 def _encode_slabs(matrix: Tensor, choice: Choice) -> PackedMatrix:

@@ -7,9 +7,10 @@ import errno
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 MAX_LOGITS = 1 << 25
 # No token is nearly this long on average, so a long file need not be tokenized to its end.
 _CHARACTERS_PER_TOKEN = 64
+
+PERCENTILES = (99, 99.9)
 
 Report = Callable[[int, int], None]
 
@@ -49,6 +52,7 @@ class Scores:
     perplexity: Estimate
     kl: Estimate | None = None  # KL(reference || model), in nats for each token
     top1: Estimate | None = None  # how often the two agree on the likeliest token
+    kl_percentiles: tuple[float, ...] = ()  # those of PERCENTILES, which show whether a few tokens go badly wrong
 
 
 def cut_windows(tokenizer: Any, text: str, context: int, tokens: int | None) -> list[Tensor]:
@@ -137,5 +141,8 @@ def score(model: "PreTrainedModel", windows: list[Tensor], reference: Reference 
             gaps = predicted.neg_().add_(expected)
             # Tokens that both rule out give NaN, and weigh nothing.
             divergences.append(gaps.mul_(expected.exp_()).nansum(dim=1))
-    compared = (Estimate.of(divergences), Estimate.of(agreements)) if reference else ()
-    return Scores(sum(map(len, losses)), Estimate.of(losses).exp(), *compared)
+    scores = Scores(sum(map(len, losses)), Estimate.of(losses).exp())
+    if not reference:
+        return scores
+    percentiles = tuple(np.percentile(torch.cat(divergences).numpy(), PERCENTILES).tolist())
+    return replace(scores, kl=Estimate.of(divergences), top1=Estimate.of(agreements), kl_percentiles=percentiles)

@@ -34,16 +34,17 @@ def quantize_model(
     skip: Patterns = None,
     calibration: Any = None,
     calibration_tokens: int | None = None,
+    effort: str | None = None,
     tokenizer: Any = None,
     seed: int = 0,
     **options: Any,
 ) -> Model:
     recipe, skipped = parse_recipe(format, options.pop("bits", None)), matching_names(model, skip)
-    if isinstance(calibration, Mapping):
+    if isinstance(calibration, Mapping) and effort is None:
         options["calibration"], request = calibration, None
     else:
         has_importance = options.get("importance") is not None
-        request = choose_request(model, recipe, has_importance, calibration, calibration_tokens, seed)
+        request = choose_request(model, recipe, has_importance, calibration, calibration_tokens, seed, effort)
     # A weight that cannot be packed should stop the work before the calibration, and not after it.
     plan = make_plan(inventory.of_model(model, recipe.format).without(skipped), recipe, options, in_memory=True)
     if not plan.choices and not plan.misfits:
@@ -59,6 +60,8 @@ def quantize_model(
     origin = origin_of(model)
     with _changing(model), _calibrating(model, request, tokenizer) as calibrator:
         plan = fit_budget(plan, tensors, calibrator, silent)
+        if calibrator:  # before any weight changes
+            calibrator.measure()
         for name, packed in encoded(tensors(plan.choices), plan, calibrator):
             origin.quantized |= _is_quantized(packed)
             parameter = nn.Parameter(cast(PackedTensor, packed).tiled(), requires_grad=False)

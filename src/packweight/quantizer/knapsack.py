@@ -1,14 +1,25 @@
 """The multiple-choice knapsack, solved exactly."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 _BISECTIONS = 100
 
 
-def solve(sizes: Sequence[Sequence[int]], losses: Sequence[Sequence[float]], capacity: int) -> list[int]:
+class Solution(NamedTuple):
+    choices: list[int]
+    price: float  # the loss that one more unit of capacity would save
+
+
+def cheapest(sizes: ArrayLike, losses: ArrayLike, price: float) -> int:
+    """An item's best option where size has this price."""
+    return int(np.lexsort((sizes, np.add(losses, np.multiply(sizes, price))))[0])
+
+
+def solve(sizes: Sequence[Sequence[int]], losses: Sequence[Sequence[float]], capacity: int) -> Solution:
     """One option of each item, with the least total loss in `capacity`, which the smallest options must fit.
 
     Items are added one by one to the partial solutions that no other beats in both size and loss. A price for size
@@ -38,14 +49,14 @@ def solve(sizes: Sequence[Sequence[int]], losses: Sequence[Sequence[float]], cap
     for kept, size in zip(reversed(steps), reversed(item_sizes), strict=True):
         state, choice = divmod(int(kept[state]), len(size))
         choices.append(choice)
-    return choices[::-1]
+    return Solution(choices[::-1], price)
 
 
 def _price(sizes: list[NDArray[np.int64]], losses: list[NDArray[np.float64]], capacity: int) -> tuple[float, list[int]]:
     """The lowest price of a unit of size at which every item's cheapest option fits, and a good solution."""
 
-    def cheapest(price: float) -> list[int]:
-        return [int(np.lexsort((size, loss + price * size))[0]) for size, loss in zip(sizes, losses, strict=True)]
+    def all_at(price: float) -> list[int]:
+        return [cheapest(size, loss, price) for size, loss in zip(sizes, losses, strict=True)]
 
     def room(choices: list[int]) -> int:
         return capacity - sum(int(size[choice]) for size, choice in zip(sizes, choices, strict=True))
@@ -53,8 +64,8 @@ def _price(sizes: list[NDArray[np.int64]], losses: list[NDArray[np.float64]], ca
     low, high = 0.0, 2 * max((float(loss.max()) for loss in losses), default=0.0)
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        low, high = (low, middle) if room(cheapest(middle)) >= 0 else (middle, high)
-    choices = cheapest(high)
+        low, high = (low, middle) if room(all_at(middle)) >= 0 else (middle, high)
+    choices = all_at(high)
     while True:  # the room that is left goes to whatever gains most from it, which tightens the bound
         spare = room(choices)
         gains = [

@@ -97,12 +97,18 @@ def is_first() -> bool:
     return team is None or team.rank == 0
 
 
-def refuse_calibration() -> None:
+def refuse_sharing(calibrated: bool, sized: bool) -> None:
     team = _team.get()
-    if team and len(team.loads) > 1:
+    if not team or len(team.loads) == 1:
+        return
+    if calibrated:
         raise PackweightError(
             "a calibrated run goes through the layers in order, so torchrun cannot share it; run one process with "
             "--threads, or give --imatrix or --calibration none"
+        )
+    if sized:
+        raise PackweightError(
+            "under torchrun, only the first rank knows the output's size; give --bits, and no --dry-run"
         )
 
 

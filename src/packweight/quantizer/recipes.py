@@ -1,7 +1,7 @@
-"""What `--format` and `--bits` ask of a whole model: one format, one of GGUF's mixes, or a mix that fits a budget."""
+"""What `--format`, `--bits` and `--size` ask of a model: one format, one of GGUF's mixes, or a mix within a budget."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from packweight.errors import PackweightError
@@ -23,6 +23,19 @@ class Recipe:
     name: str
     fixed: str  # the mix or the format that it is, or that its budget starts from
     bits: float | None = None
+    size: int | None = None  # of the whole output, in bytes
+
+    @property
+    def has_limit(self) -> bool:
+        return self.bits is not None or self.size is not None
+
+    def for_values(self, count: int) -> "Recipe":
+        """A size says which mix to start from only once the model is known."""
+        return (
+            replace(self, fixed=_start(self.name, 8 * self.size / max(count, 1)))
+            if self.size and self.is_budget
+            else self
+        )
 
     @property
     def format(self) -> Format:
@@ -34,18 +47,25 @@ class Recipe:
         return self.name in _STARTS
 
 
-def parse_recipe(format: str, bits: Any = None) -> Recipe:
+def parse_recipe(format: str, bits: Any = None, size: int | None = None) -> Recipe:
     name = format_name(format, (*MIXES, *_STARTS))
     if name in FORMATS:
         FORMATS[name].check_writable()
-    if bits is None and name in _STARTS:
-        fixed = _start(name, 4.5)
-        raise PackweightError(f"{name} is a mix that fits a budget, so it needs bits, such as 4.5; {fixed} does not")
-    if bits is None:
+    if bits is not None and size is not None:
+        raise PackweightError("give --bits or --size, not both")
+    fixed = _start(name, 4.5) if name in _STARTS else name
+    if bits is None and size is None:
+        if name in _STARTS:
+            raise PackweightError(
+                f"{name} is a mix that fits a budget, so it needs bits, such as 4.5; {fixed} does not"
+            )
         return Recipe(name, name)
     budgets = list(dict.fromkeys(each.budget for each in FORMATS.values() if each.budget))
     if name not in budgets:
-        raise PackweightError(f"{name} has a fixed size and takes no --bits; {', '.join(budgets)} do")
+        option = "--bits" if size is None else "--size"
+        raise PackweightError(f"{name} has a fixed size and takes no {option}; {', '.join(budgets)} do")
+    if size is not None:
+        return Recipe(name, fixed, size=size)
     if not (isinstance(bits, int | float) and MIN_BITS <= bits <= MAX_BITS):
         raise PackweightError(f"{name} takes bits from {MIN_BITS} to {MAX_BITS}, not {bits!r}")
     return Recipe(name, _start(name, bits) if name in _STARTS else name, bits)

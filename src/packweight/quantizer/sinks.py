@@ -1,9 +1,10 @@
 """Where the encoded tensors of a checkpoint go. Making a sink refuses all that can be known before any are encoded."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -26,8 +27,17 @@ from packweight.quantizer.plan import Plan
 from packweight.quantizer.sources import ModelSource, Source, TensorSource
 from packweight.tensor import PackedTensor
 
-Sink = Callable[[Tensors], None]
 Claim = Callable[[Output], Output]
+
+# What a folder's layout may add: for each packed matrix, tables and settings, and then the configs.
+_MATRIX_EXTRA, _CONFIGS = 4 << 10, 16 << 10
+
+
+class Sink(Protocol):
+    def write(self, tensors: Tensors) -> None: ...
+
+    def size_beside(self, tensors: Tensors) -> int:
+        """At most what the output takes with the tensors that are not packed, beside the weights that are."""
 
 
 def prepared(source: Source, tensors: Tensors, plan: Plan, to_gguf: bool) -> Iterator[tuple[str, Tensor]]:
@@ -54,9 +64,8 @@ def prepared(source: Source, tensors: Tensors, plan: Plan, to_gguf: bool) -> Ite
 
 def open_sink(output: Output, source: Source, plan: Plan, keys: dict[str, Any], claim: Claim) -> Sink:
     """`keys` go into a GGUF file besides. `claim` makes a further file one of the run's outputs."""
-    output.check_room(0 if plan.recipe.bits else plan.nbytes)
     if isinstance(output, FolderOutput):
-        return _folder_sink(output, source, plan)
+        return _FolderSink(output, source, plan)
     return _gguf_sink(output, source, plan, keys, claim)
 
 
@@ -66,9 +75,7 @@ def _gguf_sink(output: Output, source: Source, plan: Plan, keys: dict[str, Any],
         from packweight.models.gguf.export_model import ModelGGUFWriter
 
         planned = {name: _stand_in(name, tensor, plan) for name, tensor in source.state.items()}
-        return ModelGGUFWriter(
-            output, source.model, planned, source.tokenizer, claim, keys, _tower_dtype(source, plan)
-        ).write
+        return ModelGGUFWriter(output, source.model, planned, source.tokenizer, claim, keys, _tower_dtype(source, plan))
     assert isinstance(source, TensorSource)
     checkpoint, planned = source.checkpoint, {}
     for stored, name in source.names.items():
@@ -81,43 +88,51 @@ def _gguf_sink(output: Output, source: Source, plan: Plan, keys: dict[str, Any],
     loaded = checkpoint.keys_to_save() if isinstance(checkpoint, GGUFCheckpoint) else {}
     loaded = {key: value for key, value in loaded.items() if not key.startswith("quantize.")}
     family = {} if source.is_llama_file else comfy.keys(comfy.family(source.shapes))
-    return GGUFWriter(output, family | loaded | keys, planned.items()).write
+    return GGUFWriter(output, family | loaded | keys, planned.items())
 
 
-def _folder_sink(output: FolderOutput, source: Source, plan: Plan) -> Sink:
-    recipe, checkpoint = plan.recipe, source.checkpoint
-    extended = recipe.is_budget and recipe.format.mixes_are_ours
-    writer: Any
-    if isinstance(source, ModelSource):
-        from packweight.models.folder.writing import ModelWriter
+class _FolderSink:
+    def __init__(self, output: FolderOutput, source: Source, plan: Plan) -> None:
+        recipe, checkpoint = plan.recipe, source.checkpoint
+        extended = recipe.is_budget and recipe.format.mixes_are_ours
+        writer: Any
+        if isinstance(source, ModelSource):
+            from packweight.models.folder.writing import ModelWriter
 
-        model = source.model
-        config = copy.deepcopy(source.stored.config)
-        config.dtype = FLOAT_TYPES.get(recipe.name) or _stated_dtype(source)
-        format, generation = recipe.format, model.generation_config if model.can_generate() else None
-        writer = ModelWriter(output, config, None if format.lossless else format.name, generation, Storage(extended))
-        write_companions(output, model, source.tokenizer, keep_present=False)
-        has_tokenizer = source.tokenizer is not None or origin_of(model).has_tokenizer
-        if not has_tokenizer and model.main_input_name == "input_ids":
-            warnings.warn(f"{output.path} gets no tokenizer, as {checkpoint.path} has none", stacklevel=2)
-    else:
-        in_gguf = isinstance(checkpoint, GGUFCheckpoint)
-        writer = FolderWriter(output, source.shapes, {} if in_gguf else checkpoint.metadata, Storage(extended))
-        writer.biased = {name.removesuffix(".bias") for name in source.shapes if name.endswith(".bias")}
-        if checkpoint.path.is_dir():
-            files = read_origin(checkpoint.path).files
-            write_files(output.draft, {name: files[name] for name in companions_in(checkpoint.path)})
-
-    def write(tensors: Tensors) -> None:
-        for name, tensor in tensors:
-            writer.add(name, tensor)
-        writer.finish()
-        if extended and '"packweight"' in (output.draft / "config.json").read_text(encoding="utf-8"):
-            warnings.warn(
-                f"no other runtime can express this mix, so only packweight reads {output.path}", stacklevel=2
+            model = source.model
+            config = copy.deepcopy(source.stored.config)
+            config.dtype = FLOAT_TYPES.get(recipe.name) or _stated_dtype(source)
+            format, generation = recipe.format, model.generation_config if model.can_generate() else None
+            writer = ModelWriter(
+                output, config, None if format.lossless else format.name, generation, Storage(extended)
             )
+            write_companions(output, model, source.tokenizer, keep_present=False)
+            has_tokenizer = source.tokenizer is not None or origin_of(model).has_tokenizer
+            if not has_tokenizer and model.main_input_name == "input_ids":
+                warnings.warn(f"{output.path} gets no tokenizer, as {checkpoint.path} has none", stacklevel=2)
+        else:
+            in_gguf = isinstance(checkpoint, GGUFCheckpoint)
+            writer = FolderWriter(output, source.shapes, {} if in_gguf else checkpoint.metadata, Storage(extended))
+            writer.biased = {name.removesuffix(".bias") for name in source.shapes if name.endswith(".bias")}
+            if checkpoint.path.is_dir():
+                files = read_origin(checkpoint.path).files
+                write_files(output.draft, {name: files[name] for name in companions_in(checkpoint.path)})
+        self._output, self._plan, self._writer, self._is_extended = output, plan, writer, extended
 
-    return write
+    def write(self, tensors: Tensors) -> None:
+        for name, tensor in tensors:
+            self._writer.add(name, tensor)
+        self._writer.finish()
+        path, config = self._output.path, self._output.draft / "config.json"
+        if self._is_extended and '"packweight"' in config.read_text(encoding="utf-8"):
+            warnings.warn(f"no other runtime can express this mix, so only packweight reads {path}", stacklevel=2)
+
+    def size_beside(self, tensors: Tensors) -> int:
+        shapes = [self._plan.inventory.weights[name].shape for name in self._plan.choices]
+        # ExLlamaV2 stores the order of the inputs in both directions.
+        extras = sum(math.prod(shape[:-2]) * (_MATRIX_EXTRA + 2 * shape[-1]) for shape in shapes)
+        values = sum(tensor.nbytes for _, tensor in tensors)
+        return self._output.draft_size() + self._writer.header_room + _CONFIGS + extras + values
 
 
 def _stated_dtype(source: Source) -> torch.dtype:

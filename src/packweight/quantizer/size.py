@@ -1,14 +1,24 @@
-"""How large a checkpoint is, from its headers alone. Needs no torch."""
+"""How large a checkpoint is, from its headers alone, and sizes as users write them. Needs no torch."""
 
 import math
 import re
 from collections.abc import Iterable, Mapping
 
 from packweight.checkpoints.base import TensorInfo
+from packweight.errors import PackweightError
 
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+) *(?:([KMGT])(I?))?B?", re.ASCII)
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 # Matrices of a block that are not its linear layers: routers, stacked biases, position tables, short convolutions.
 _NOT_LINEAR = re.compile(r"bias|ffn_gate_inp|router|(mlp|moe)\.gate\.|shared_expert_gate|attn_rel_b|conv1d")
+
+
+def byte_count(size: int | str, option: str) -> int:
+    """A GB is 10^9 bytes, and a GiB 2^30."""
+    if not (found := _SIZE.fullmatch(str(size).upper().strip())):
+        raise PackweightError(f"{option} is a number of bytes, or such as 900MB or 4.5GiB, not {size!r:.80}")
+    number, prefix, is_binary = found.groups()
+    return round(float(number) * (1024 if is_binary else 1000) ** " KMGT".index(prefix or " "))
 
 
 def bits_per_weight(tensors: Iterable[TensorInfo]) -> float | None:

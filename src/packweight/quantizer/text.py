@@ -5,6 +5,8 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +30,18 @@ def decoded_lines(stream: Any, name: str) -> Iterator[str]:
     yield rest.replace("\r", "\n")
 
 
-def read_text(path: str | Path) -> str:
+@contextmanager
+def reading(path: str | Path) -> Iterator[BufferedReader]:
     try:
         with user_path(path).open("rb") as file:
-            text = "".join(decoded_lines(file, str(path)))
+            yield file
     except OSError as error:
         raise PackweightError(f"cannot read the text file {path}: {error.strerror}") from error
+
+
+def read_text(path: str | Path) -> str:
+    with reading(path) as file:
+        text = "".join(decoded_lines(file, str(path)))
     if not text.strip():
         raise PackweightError(f"{path} is empty; give a file with at least a few paragraphs of text")
     return text

@@ -48,7 +48,7 @@ class FolderWriter:
         self, output: FolderOutput, names: Iterable[str], config: Mapping[str, Any] | None, storage: Storage
     ) -> None:
         self.path, self.folder, self._storage = output.path, output.draft, storage
-        self._header_room = header_room(names)
+        self.header_room = header_room(names)
         if config is None:
             config = read_json(output.target / "config.json")
             output.edited |= {"config.json"} if holds_model_config(output.target) else set()
@@ -138,7 +138,7 @@ class FolderWriter:
         size, room = sum(tensor.nbytes for tensor in tensors.values()), header_bytes(tensors)
         largest = self._storage.shard_bytes or SHARD_BYTES
         if not self._shards or self._shards[-1].size + size > largest or self._shards[-1].room < room:
-            self._shards.append(ShardWriter(self.folder / f"{len(self._shards)}.part", max(self._header_room, room)))
+            self._shards.append(ShardWriter(self.folder / f"{len(self._shards)}.part", max(self.header_room, room)))
         self._shards[-1].append(tensors)
 
     @on_cpu()

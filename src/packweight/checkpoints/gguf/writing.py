@@ -92,6 +92,11 @@ class GGUFWriter:
             file.seek(0)
             file.write(header)
 
+    def size_beside(self, tensors: Tensors) -> int:
+        """At most what the file takes with these tensors, beside the values of the other planned ones."""
+        entries = (Entry(each.type, each.shape, 0) for name, tensor in tensors for each in self._stored(name, tensor))
+        return self._data_start + sum(entry.nbytes for entry in entries) + (self._alignment - 1) * len(self._entries)
+
     def _plan(self, name: str, tensor: Tensor) -> None:
         pieces = self._stored(name, tensor)
         if name in self._flat or pieces[0].shape != tensor.shape:

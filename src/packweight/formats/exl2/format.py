@@ -22,6 +22,7 @@ _GROUP = min(GROUP_SIZES)
 class Exl2Format(Format):
     encoder = encode
     budget = "exl2"
+    has_independent_rows = False
 
     def encode_like(self, weight: Tensor, old: PackedMatrix) -> PackedMatrix:
         if weight.dim() == 3:

@@ -32,7 +32,7 @@ class GGUFFormat(Format):
         super().__init__(name)
         self.writable = name in WRITABLE_TYPES or name in FLOAT_BLOCKS
         self.lossless = name in FLOAT_TYPES
-        self.lattice = name in GRID_NAMES
+        self.is_slow = name in GRID_NAMES
 
     @property
     def takes_calibration(self) -> bool:

@@ -57,6 +57,7 @@ class ModelWriter:
         pieces = [*names, *(piece for split in splits for piece in split.names)]
         settings = self._chatglm or json.loads(config.to_json_string())
         self._writer = writer = FolderWriter(output, pieces, settings, storage)
+        self.header_room = writer.header_room
         writer.biased = {layer(name) for name in names if name.endswith(".bias")}
         is_limited = format and self._scheme.runs_in_transformers
         self._unreplaced = unreplaced_layers(self._skeleton.model, str(format)) if is_limited else set()

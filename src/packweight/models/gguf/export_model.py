@@ -81,6 +81,10 @@ class ModelGGUFWriter:
             self._tower.write()
             finish_file(self._output.draft, like=None)  # so that the two take their places at nearly the same time
 
+    def size_beside(self, tensors: Tensors) -> int:
+        """At most what the files take with these tensors, beside the values of the language model's others."""
+        return self._writer.size_beside(self._exported(tensors)) + (self._tower.size() if self._tower else 0)
+
     def _plan_tower(
         self, planned: Mapping[str, Tensor], keys: Values, tokenizer: Any, dtype: torch.dtype | None
     ) -> tuple[TowerWriter | None, str]:

@@ -74,6 +74,9 @@ class TowerWriter:
         self._output, self._writer = output, GGUFWriter(output, self._keys, self._planned)
         output.check_room(sum(tensor.nbytes for _, tensor in self._planned))
 
+    def size(self) -> int:
+        return self._writer.size_beside(self._planned)
+
     def setting_aside(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         """The tensors of the language model. Those of the tower, which are few or mapped, wait for `write`."""
         for name, tensor in tensors:

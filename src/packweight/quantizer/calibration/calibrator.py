@@ -22,16 +22,17 @@ from packweight.formats.registry import FORMATS
 from packweight.models.origin import origin_of
 from packweight.quantizer import inventory
 from packweight.quantizer.calibration.draft import load_draft
-from packweight.quantizer.calibration.gradients import Probe, gather_probes
-from packweight.quantizer.calibration.moments import as_calibration, gather_moments
+from packweight.quantizer.calibration.moments import gather_moments, input_moments, output_moments
 from packweight.quantizer.calibration.request import Request
-from packweight.quantizer.calibration.samples import given_windows, sampled_windows, split_windows
+from packweight.quantizer.calibration.samples import given_windows, sampled_windows
 from packweight.quantizer.calibration.store import Store
 from packweight.quantizer.layers import inner_model
 from packweight.quantizer.progress import Report, silent
 from packweight.quantizer.sources import ModelSource
 from packweight.tensor import PackedTensor
 from packweight.version import __version__
+
+_LAYOUT = 2  # of what the store holds
 
 
 class Calibrator:
@@ -55,33 +56,41 @@ class Calibrator:
         stacks = {name: weight for name, weight in in_gguf.items() if weight.kind == "experts"}
         self._weights = inventory.of_model(skeleton, FORMATS["int8"]).weights
         self._weights |= {name: weight for name, weight in stacks.items() if name not in self._weights}
-        self._moments: dict[str, str] = {}
-        self._probes: dict[str, list[str]] = {}
+        embedding = skeleton.get_input_embeddings().weight
+        self._embedding = next((name for name in self._weights if skeleton.get_parameter(name) is embedding), None)
+        self._keys: dict[str, str] | None = None
         # Weights that share an input follow each other, and the moments hold their factorisation.
-        self._last_moments = functools.lru_cache(1)(lambda key: as_calibration(store[key]))
+        self._last_moments = functools.lru_cache(1)(lambda key, isotropic: input_moments(store[key], isotropic))
 
-    def measure(self, sensitivities: bool) -> None:
-        store = self.store
-        with torch.inference_mode(False), torch.no_grad(), upstream.without_autocast():  # on every device
-            fitted, held_out = split_windows(store.remember("windows", self._windows))
-            if "moments" not in store:
-                gather_moments(self._model(), self._weights, fitted, store, self._report)
-            if sensitivities and "probes" not in store:
-                gather_probes(self._model(), self._weights, held_out, store, self._report)
-        self._model.cache_clear()
-        self._moments, self._probes = store["moments"], store["probes"] if sensitivities else self._probes
+    def measure(self) -> dict[str, str]:
+        """Gives the key of each measured weight's entry in the store."""
+        if self._keys is None:
+            with torch.inference_mode(False), torch.no_grad(), upstream.without_autocast():  # on every device
+                windows = self.store.remember("windows", self._windows)
+                if "moments" not in self.store:
+                    gather_moments(self._model(), self._weights, windows, self.store, self._report)
+            self._model.cache_clear()
+            self._keys = self.store["moments"]
+        return self._keys
 
     def moments(self, name: str) -> Calibration:
-        """None for a layer that the text does not reach."""
-        return self._last_moments(self._moments[name]) if name in self._moments else None
+        if (key := self.measure().get(name)) is None:
+            return None
+        isotropic = 0.0
+        if name == self._embedding:  # a tied head's rows are looked up too, where errors in all columns count alike
+            isotropic = float(
+                (self.store["lookups"].sum() / output_moments(self.store[key], name).sum()).nan_to_num(0, 0)
+            )
+        return self._last_moments(key, isotropic)
+
+    def outputs(self, name: str) -> Tensor | None:
+        if key := self.measure().get(name):
+            return output_moments(self.store[key], name)
+        return self.store["lookups"][None, :, None, None] if name == self._embedding else None
 
     def remember(self, name: str, choice: Choice, encode: Callable[[], PackedTensor]) -> PackedTensor:
         digest = hashlib.sha256(ascii(choice).encode()).hexdigest()[:8]
         return self.store.remember(f"packed.{digest}.{name}", encode)
-
-    def probe(self, name: str) -> Probe | None:
-        pieces = [self.store[key] for key in self._probes.get(name, ())]
-        return Probe(*map(torch.cat, zip(*pieces, strict=True))) if pieces else None
 
     def save_importance(self, output: Output) -> None:
         """Writes the importance matrix as llama.cpp does."""
@@ -90,16 +99,16 @@ class Calibrator:
             kind = type(self._skeleton).__name__
             raise PackweightError(f"llama.cpp's names for a {kind} are not known, so --save-imatrix cannot be used")
         statistics: dict[str, tuple[Tensor, Tensor]] = {}
-        self.measure(sensitivities=False)
+        keys = self.measure()
         for name, weight in listed.weights.items():
-            if name in self._moments:
-                squares, counts = (self.store[self._moments[name]][field].clone() for field in ("squares", "counts"))
+            if name in keys and not weight.is_end:
+                squares, counts = (self.store[keys[name]][field].clone() for field in ("squares", "counts"))
                 squares = squares if weight.order is None else squares[:, weight.order]
                 statistics |= dict.fromkeys(weight.file_names, (squares, counts))
-        write_importance(output, statistics, [self.request.title], *split_windows(self.store["windows"])[0].shape)
+        write_importance(output, statistics, [self.request.title], *self.store["windows"].shape)
 
     def _windows(self) -> Tensor:
-        if self.request.text is None and self.request.ids is None:
+        if not self.request.documents and self.request.ids is None:
             return sampled_windows(self.request, self._model(), self._tokenizer, self.store, self._report)
         return given_windows(self.request, self._skeleton, self._tokenizer)
 
@@ -127,15 +136,15 @@ def calibrating_model(model: Any, request: Request, tokenizer: Any) -> Iterator[
 def calibrating_checkpoint(
     source: ModelSource, request: Request, folder: Path, keep: bool, report: Report
 ) -> Iterator[Calibrator]:
-    """A quickly packed copy in `folder` is measured. The folder stays after an interruption, or if `keep`."""
+    """An 8-bit copy in `folder` is measured. The folder stays after an interruption, or if `keep`."""
     store = Store(folder / _fingerprint(source, request))
     try:
         with exclusively(store.folder.with_suffix(".lock"), f"calibrating this model in {folder}", wait=False):
             try:
-                load = functools.partial(load_draft, source, store, report)
+                load = functools.partial(load_draft, source, store, request.effort.prefers_gpu, report)
                 yield Calibrator(request, source.model, load, source.tokenizer, store, report)
             except PackweightError:
-                if "moments" not in store and "progress" not in store:
+                if not any(key in store for key in ("moments", "progress", "window.0")):
                     shutil.rmtree(store.folder, ignore_errors=True)
                 raise
             if keep:
@@ -153,5 +162,5 @@ def _fingerprint(source: ModelSource, request: Request) -> str:
     files = (file.resolve() for file in source.files)
     stamps = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     ids = None if request.ids is None else request.ids.tolist()
-    identity = __version__, stamps, request.text or ids, request.tokens, request.seed
+    identity = __version__, _LAYOUT, stamps, request.documents or ids, request.tokens, request.seed
     return hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]

@@ -1,14 +1,14 @@
-"""A quickly packed copy of a checkpoint, to be measured in its place.
+"""An 8-bit copy of a checkpoint, to be measured in its place.
 
 It runs twice as fast as the dense model, and its weights are mapped from disk, so it need not fit in memory.
 """
 
+import math
 from typing import Any
 
 import torch
 
 from packweight.formats.format import Choice
-from packweight.formats.registry import FORMATS
 from packweight.quantizer.calibration.store import Store
 from packweight.quantizer.encoding import encoded
 from packweight.quantizer.plan import Plan
@@ -17,16 +17,18 @@ from packweight.quantizer.recipes import parse_recipe
 from packweight.quantizer.sources import ModelSource
 from packweight.tensor import PackedTensor
 
-_TYPES = {"linear": "q4_0", "experts": "q4_0", "embedding": "q8_0", "head": "q8_0"}
+_KINDS = ("linear", "experts", "embedding", "head")
+# Room for the copy, and for a window's activations.
+_GPU_BYTES_PER_VALUE, _GPU_SPARE_BYTES = 2.5, 2 << 30
 
 
-def load_draft(source: ModelSource, store: Store, report: Report) -> Any:
-    recipe = parse_recipe("q4_0")
+def load_draft(source: ModelSource, store: Store, prefers_gpu: bool, report: Report) -> Any:
+    recipe = parse_recipe("q8_0")
     inventory = source.inventory(recipe.format)
     choices = {
-        name: Choice(FORMATS[_TYPES[weight.kind]], {})
+        name: Choice(recipe.format, {})
         for name, weight in inventory.weights.items()
-        if weight.kind in _TYPES and recipe.format.fits(weight.shape[-1])
+        if weight.kind in _KINDS and recipe.format.fits(weight.shape[-1])
     }
     wanted = (item for item in source.tensors(report, "making a quick copy") if f"draft.{item[0]}" not in store)
     for name, tensor in encoded(wanted, Plan(recipe, inventory, choices, [], [])):
@@ -34,4 +36,10 @@ def load_draft(source: ModelSource, store: Store, report: Report) -> Any:
         store[f"draft.{name}"] = tensor.tiled() if isinstance(tensor, PackedTensor) else tensor.clone()
     # Built afterwards, since the model's small objects would pin the heap that the large ones have left.
     tensors = ((name, store[f"draft.{name}"]) for name in source.shapes)
-    return source.stored.build(torch.float32, "cpu", tensors).requires_grad_(False)
+    device = "cuda" if prefers_gpu and _fits_gpu(source) else "cpu"
+    return source.stored.build(torch.float32, device, tensors).requires_grad_(False)
+
+
+def _fits_gpu(source: ModelSource) -> bool:
+    values = sum(map(math.prod, source.shapes.values()))
+    return torch.cuda.is_available() and _GPU_BYTES_PER_VALUE * values + _GPU_SPARE_BYTES < torch.cuda.mem_get_info()[0]

@@ -1,96 +1,126 @@
-"""The second moments of every layer's inputs. Only one layer's are in memory at a time."""
+"""Sums the windows into second moments of each layer's inputs and outputs. Only one layer's are in memory at a time.
 
-import inspect
+Together they price any error E in a weight: the loss is tr(outputs @ E @ inputs @ E.T), as in K-FAC and YAQA (arXiv
+2505.22988). A token's input counts by its gradient. That matters for the first tokens of a text, which attention uses
+as sinks: their inputs can be hundreds of times the usual size, and all later tokens depend on them.
+"""
+
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packweight import upstream
-from packweight.errors import PackweightError
 from packweight.formats.feedback import Moments
-from packweight.quantizer.calibration.observing import Product, observing
+from packweight.quantizer.calibration.gradients import Input, Window, clipping, observe_window
 from packweight.quantizer.calibration.store import Store
 from packweight.quantizer.inventory import Weight
 from packweight.quantizer.progress import Report
 
-_BATCH_TOKENS = 4096
+_BATCH_TOKENS = 2048
 # Inputs are correlated within spans no wider than half the number of samples: more is noise, and costs time and disk.
 _SPANS = (4096, 2048, 1024, 512)
 _STRIPE = 256
-# A few tokens have inputs a thousand times the usual size. At full weight, they would hide all the others.
-_LARGEST_NORM = 16
-# The diagonal grows by this many times the span over the samples. Held-out text prefers that to a quarter of it.
-_SHRINKAGE = 1.0
+# Few samples show correlations that are not there, so the diagonal grows by this many times the span over the samples.
+# Outliers count for that only up to a few times the median norm, or nothing could make up for their columns.
+_SHRINKAGE, _LARGEST_NORM, _LEAST_SHRINKAGE = 1.25, 4, 0.01
 
-# For each input: `spans`, a list of [groups, n, n], where a group is one expert or everything; `samples` [groups];
-# and for importance matrices, unclipped `squares` [experts or 1, in] and their `counts`.
+# For each input: `spans`, a list of [groups, n, n], where a group is one expert or everything; the `clipped` diagonal
+# [groups, in]; `samples` [groups]; for importance matrices, plain `squares` [experts or 1, in] and their `counts`; and
+# under `readers`, the `outputs` of each weight and the sum of its rows' `typical` squared gradients.
 Entry = dict[str, Any]
 
 
 def gather_moments(model: Any, weights: Mapping[str, Weight], windows: Tensor, store: Store, report: Report) -> None:
-    """Leaves the store's "moments": the key of each weight's entry. Weights that share an input share an entry."""
-    batches = windows.split(max(1, _BATCH_TOKENS // windows.shape[1]))
-    layers = sum(weight.kind in ("linear", "experts") for weight in weights.values())
+    """Leaves the store's "moments", the key of each weight's entry, and "lookups", what each embedding row costs.
+
+    Weights that share an input share an entry.
+    """
+    batches = torch.arange(len(windows), device="cpu").split(max(1, _BATCH_TOKENS // windows.shape[1]))
     owners: dict[str, str] = {}  # the first weight that read the same input
     keys: dict[str, str] = {}
-    done = 0
+    done, lookups = 0, torch.zeros(model.get_input_embeddings().weight.shape[0], dtype=torch.float32, device="cpu")
     if "progress" in store:
-        done, owners, keys = store["progress"]
-    last: tuple[Tensor, int, str] | None = None
-
-    def observe(product: Product) -> None:
-        nonlocal last
-        name, inputs = product.weight.name, product.inputs
-        visited.add(name)
-        report("measuring inputs", number * layers + len(visited), len(batches) * layers)
-        shared = last[2] if last and last[0] is inputs and last[1] == upstream.write_count(inputs) else name
-        owner = owners.setdefault(name, shared)
-        last = inputs, upstream.write_count(inputs), owner
-        if owner == name and inputs.numel():
-            # Each batch writes a new entry, so that one which is interrupted can be done again.
-            entry = _updated(store[keys[name]] if name in keys else None, product, len(windows) / len(batch))
-            keys[name] = f"moments.{number}.{name}"
-            store[keys[name]] = entry
-
+        done, owners, keys, lookups = store["progress"]
     for number, batch in list(enumerate(batches))[done:]:
-        visited: set[str] = set()
-        before = set(keys.values())
-        with observing(model, weights, observe):
-            model(batch.to(model.device), use_cache=False, **_last_logits_only(model))
-        store["progress"] = number + 1, owners, keys
-        for key in before - set(keys.values()):
-            store.discard(key + ".pt")
-    store["moments"] = {name: keys[owner] for name, owner in owners.items() if owner in keys}
+        by_owner: dict[str, list[Input]] = {}
+        for index in batch.tolist():
+            report("calibrating", index, len(windows))
+            observe = functools.partial(observe_window, model, weights, windows[index], index)
+            window: Window = store.remember(f"window.{index}", observe)
+            lookups = lookups.index_add(0, window["ids"], window["lookups"])
+            for input in window["inputs"]:
+                names = sorted(gradient["name"] for gradient in input["gradients"])
+                owner = next((owners[name] for name in names if name in owners), names[0])
+                owners = dict.fromkeys(names, owner) | owners
+                by_owner.setdefault(owner, []).append(input)
+        for owner, inputs in by_owner.items():
+            # Each batch writes a new entry, so that one which is interrupted can be taken up.
+            earlier, keys[owner] = keys.get(owner), f"moments.{number}.{owner}"
+            if keys[owner] not in store:
+                entry = _entry(inputs, store[earlier] if earlier else None, len(windows) / len(batch), model.device)
+                store[keys[owner]] = entry
+            if earlier:
+                store.discard(f"{earlier}.pt")
+        store["progress"] = number + 1, owners, keys, lookups
+        del by_owner, window
+        store.discard("window.")
+    store["lookups"] = lookups
+    store["moments"] = {name: keys[owner] for name, owner in owners.items()}
 
 
-def _last_logits_only(model: Any) -> dict[str, int]:
-    return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-
-
-def _updated(entry: Entry | None, product: Product, batches: float) -> Entry:
-    inputs = product.inputs.flatten(0, -2).float()
-    by_expert = [inputs] if product.counts is None else inputs.split(product.counts.tolist())
-    groups = by_expert if product.tokens is None else [product.tokens.float()]
-    squares = torch.stack([rows.square().sum(dim=0) for rows in by_expert]).cpu()
-    if not squares.isfinite().all():
-        raise PackweightError(f"the inputs of {product.weight.name} are not finite; calibrate in float32 or bfloat16")
-    expected = batches * sum(map(len, groups)) / len(groups)
-    width = entry["spans"][0].shape[-1] if entry else next((n for n in _SPANS if n <= expected / 2), _SPANS[-1])
-    ceiling = _LARGEST_NORM * inputs.norm(dim=1).median()
-    clipped = [rows * (ceiling / rows.norm(dim=1, keepdim=True)).nan_to_num_(1).clamp_(max=1) for rows in groups]
-    pieces = zip(*(rows.split(width, dim=1) for rows in clipped), strict=True)
-    spans = [torch.stack([_gram(rows).cpu() for rows in piece]) for piece in pieces]
-    sums = {
-        "samples": torch.tensor(list(map(len, groups)), device="cpu"),
-        "squares": squares,
-        "counts": torch.tensor(list(map(len, by_expert)), device="cpu"),
+def _entry(inputs: list[Input], earlier: Entry | None, batches: float, device: torch.device) -> Entry:
+    readers = _readers(inputs)
+    values = torch.cat([input["values"] for input in inputs]).to(device, torch.float32)
+    if inputs[0]["is_common"]:
+        groups, counts = [values], [len(values)]
+    else:
+        values *= torch.cat([_token_weights(input, readers) for input in inputs]).sqrt().to(device)[:, None]
+        experts = torch.cat([torch.repeat_interleave(input["counts"]) for input in inputs])
+        counts = sum(input["counts"] for input in inputs).tolist()  # type: ignore[attr-defined]
+        values = values if len(counts) == 1 else values[experts.argsort(stable=True).to(device)]
+        groups = list(values.split(counts))
+    expected = batches * len(values) / len(groups)
+    width = earlier["spans"][0].shape[-1] if earlier else next((n for n in _SPANS if n <= expected / 2), _SPANS[-1])
+    factors = clipping(values.norm(dim=1), _LARGEST_NORM).square().split(counts)
+    entry = {
+        "spans": [torch.stack([_gram(rows).cpu() for rows in piece.split(counts)]) for piece in values.split(width, 1)],
+        "clipped": torch.stack([own @ rows.square() for own, rows in zip(factors, groups, strict=True)]).cpu(),
+        "samples": torch.tensor(counts, device="cpu"),
+        "squares": sum(input["squares"] for input in inputs),
+        "counts": sum(input["counts"] for input in inputs),
+        "readers": readers,
     }
-    if entry:
-        spans = [span.add_(earlier) for span, earlier in zip(spans, entry["spans"], strict=True)]
-        sums = {key: value + entry[key] for key, value in sums.items()}
-    return {"spans": spans, **sums}
+    return _added(entry, earlier) if earlier else entry
+
+
+def _readers(inputs: list[Input]) -> dict[str, dict[str, Tensor]]:
+    readers, gradients = {}, [gradient for input in inputs for gradient in input["gradients"]]
+    for name in dict.fromkeys(gradient["name"] for gradient in gradients):
+        own = [gradient for gradient in gradients if gradient["name"] == name]
+        squares = torch.cat([gradient["squares"] for gradient in own])
+        readers[name] = {
+            "typical": squares @ clipping(squares, _LARGEST_NORM**2),
+            "rows": torch.tensor(len(squares), device="cpu"),
+            "outputs": torch.stack([gradient["outputs"] for gradient in own]).sum(dim=0),
+        }
+    return readers
+
+
+def _token_weights(input: Input, readers: dict[str, dict[str, Tensor]]) -> Tensor:
+    """About 1 for a usual token. Half of it is fixed, since one draw of labels gives noisy gradients."""
+    relative = [
+        (gradient["squares"] * readers[gradient["name"]]["rows"] / readers[gradient["name"]]["typical"]).nan_to_num(1)
+        for gradient in input["gradients"]
+    ]
+    return (torch.stack(relative).mean(dim=0) + 1) / 2
+
+
+def _added(new: Any, earlier: Any) -> Any:
+    if isinstance(new, dict):
+        return earlier | {key: _added(value, earlier[key]) if key in earlier else value for key, value in new.items()}
+    return list(map(_added, new, earlier)) if isinstance(new, list) else new.add_(earlier)
 
 
 def _gram(x: Tensor) -> Tensor:
@@ -104,11 +134,26 @@ def _gram(x: Tensor) -> Tensor:
     return result
 
 
-def as_calibration(entry: Entry) -> Moments | list[Moments | None]:
-    """What an encoder takes. An expert that no token chose gets none."""
+def input_moments(entry: Entry, isotropic: float = 0.0) -> Moments | list[Moments | None]:
+    """What an encoder takes, with `isotropic` added to the diagonal. An expert that no token chose gets none."""
     width = entry["spans"][0].shape[-1]
-    groups = [
-        Moments([span[group] for span in entry["spans"]], _SHRINKAGE * width / samples) if samples else None
-        for group, samples in enumerate(entry["samples"].tolist())
-    ]
+
+    def of(group: int, samples: int) -> Moments:
+        share = _SHRINKAGE * width / samples
+        spans = [span[group] / (1 + share) for span in entry["spans"]]
+        for span, clipped in zip(spans, entry["clipped"][group].split(width), strict=True):
+            span.diagonal().add_(clipped * (share / (1 + share)) + isotropic)
+        return Moments(spans, _LEAST_SHRINKAGE)
+
+    groups = [of(group, samples) if samples else None for group, samples in enumerate(entry["samples"].tolist())]
     return groups[0] if len(groups) == 1 and groups[0] else groups
+
+
+def output_moments(entry: Entry, name: str) -> Tensor:
+    """[experts or 1, spans, n, n], scaled so that with `input_moments` they give twice the KL over all tokens."""
+    reader = entry["readers"][name]
+    traces = reader["outputs"].diagonal(dim1=-2, dim2=-1).sum(dim=(1, 2))
+    traces = traces if len(entry["samples"]) > 1 else traces.sum(dim=0, keepdim=True)
+    # Where experts have their inputs in common, each token has several rows.
+    samples = reader["rows"].clamp(max=entry["samples"].sum())
+    return reader["outputs"] * (reader["typical"] / samples / traces).nan_to_num(0, 0)[:, None, None, None]

@@ -41,8 +41,8 @@ def observing(model: nn.Module, weights: Mapping[str, Weight], observe: Callable
         stack.enter_context(fused_step(False))
         for weight in weights.values():
             module, attribute = owner(model, weight.name)
-            if weight.kind == "linear" or isinstance(module, GroupedLinear):
-                hook = functools.partial(after_linear if weight.kind == "linear" else after_grouped, weight)
+            if (is_linear := weight.kind in ("linear", "head")) or isinstance(module, GroupedLinear):
+                hook = functools.partial(after_linear if is_linear else after_grouped, weight)
                 stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             elif weight.kind == "experts":
                 blocks.setdefault(module, {})[attribute] = weight

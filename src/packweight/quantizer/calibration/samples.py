@@ -1,5 +1,6 @@
 """The tokens to calibrate on: cut from the user's text, or sampled from the model itself."""
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -7,45 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packweight.chat.prompts import Prompter, shared_length
 from packweight.errors import PackweightError
 from packweight.formats.layout import ceil_div
 from packweight.models.continuation import cache_name, context_limit
-from packweight.quantizer.calibration.request import FEWEST_TOKENS, Request
+from packweight.quantizer.calibration.documents import Document
+from packweight.quantizer.calibration.request import FEWEST_TOKENS, WINDOW, Request
 from packweight.quantizer.calibration.store import Store
 from packweight.quantizer.progress import Report
 from packweight.quantizer.text import start_tokens
 
-WINDOW = 256
-# Sensitivities are measured on this many further windows, which the error feedback was not fitted to.
-_PROBE_WINDOWS = 4
 _LARGEST_BATCH = 24
-_CHARACTERS_PER_WINDOW = 12 * WINDOW
 
 
-def window_shape(request: Request, model: Any) -> tuple[int, int]:
-    """How many windows are wanted, those for the sensitivities included, and their length."""
-    length = min(WINDOW, context_limit(model) or WINDOW, request.tokens)
-    return ceil_div(request.tokens, length) + _PROBE_WINDOWS, length
-
-
-def split_windows(windows: Tensor) -> tuple[Tensor, Tensor]:
-    """Those for the moments, and those for the sensitivities. A very short text has to serve both."""
-    count = min(_PROBE_WINDOWS, len(windows) // 2)
-    held_out = torch.zeros(len(windows), dtype=torch.bool, device="cpu")
-    held_out[[index * len(windows) // count for index in range(count)]] = True
-    return windows[~held_out], windows[held_out] if count else windows
+def _window_length(request: Request, model: Any) -> int:
+    return min(WINDOW, context_limit(model) or WINDOW, request.tokens)
 
 
 def given_windows(request: Request, model: Any, tokenizer: Callable[[], Any]) -> Tensor:
-    """Windows from all over the request's text or ids."""
-    count, length = window_shape(request, model)
+    """Windows from all over the request's documents or ids."""
     start: list[int] = []
     if request.ids is None:
-        ids, start = _tokenized(request.text or "", count, tokenizer())
+        ids, start = _tokenized(request.documents, tokenizer()), start_tokens(tokenizer())
     else:
         ids = request.ids
     ids = ids.reshape(1, -1) if ids.dim() == 1 else ids
-    length = min(length - len(start), ids.shape[1])
+    length = min(_window_length(request, model) - len(start), ids.shape[1])
     if ids.numel() < FEWEST_TOKENS or length < 2:
         raise PackweightError(f"the calibration text has only {ids.numel()} tokens; give at least a few paragraphs")
     vocabulary = model.config.get_text_config().vocab_size
@@ -54,27 +42,37 @@ def given_windows(request: Request, model: Any, tokenizer: Callable[[], Any]) ->
     if ids.numel() < min(request.tokens, 2 * WINDOW):
         warnings.warn(f"the calibration text has only {ids.numel()} tokens; a few thousand do better", stacklevel=2)
     windows = ids.unfold(1, length, length).flatten(0, 1)
-    count = min(ceil_div(request.tokens, length + len(start)) + _PROBE_WINDOWS, len(windows))
+    count = min(ceil_div(request.tokens, length + len(start)), len(windows))
     windows = windows[[index * len(windows) // count for index in range(count)]]
     return torch.cat([ids.new_tensor(start).expand(count, -1), windows], dim=1)
 
 
-def _tokenized(text: str, windows: int, tokenizer: Any) -> tuple[Tensor, list[int]]:
-    if len(text) > windows * _CHARACTERS_PER_WINDOW:
-        places = (index * len(text) // windows for index in range(windows))
-        text = "\n\n".join(text[place : place + _CHARACTERS_PER_WINDOW] for place in places)
-    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    return torch.tensor(ids, dtype=torch.long, device="cpu"), start_tokens(tokenizer)
+def _tokenized(documents: list[Document], tokenizer: Any) -> Tensor:
+    has_chats, ids = any(not isinstance(document, str) for document in documents), []
+    if has_chats and not tokenizer.chat_template:
+        raise PackweightError('the calibration file holds chats, and the model has no chat template; give "text" lines')
+    with Prompter(tokenizer) if has_chats else contextlib.nullcontext() as prompter:
+        for document in documents:
+            if isinstance(document, str):
+                ids += tokenizer.encode(f"{document}\n\n", add_special_tokens=False, verbose=False)
+            elif prompter:
+                ids += prompter.chat(document, answer=False).ids
+    return torch.tensor(ids, dtype=torch.long, device="cpu")
 
 
 def sampled_windows(request: Request, model: Any, tokenizer: Callable[[], Any], store: Store, report: Report) -> Tensor:
-    """Each window continues a random token, so that they differ in topic, and is sampled at temperature 1."""
-    count, length = window_shape(request, model)
-    config = model.config.get_text_config()
-    try:
+    """Sampled at temperature 1. A window continues a random token, so that they differ in topic.
+
+    Every second window of a chat model opens a user's turn instead, for which it writes a question and the answer.
+    """
+    length, config = _window_length(request, model), model.config.get_text_config()
+    start, opening, vocabulary = [], [], config.vocab_size
+    with contextlib.suppress(PackweightError):  # sampling can do without a tokenizer or a working template
         start, vocabulary = start_tokens(tokenizer()), min(len(tokenizer()), config.vocab_size)
-    except PackweightError:  # sampling can do without one
-        start, vocabulary = [], config.vocab_size
+        opening = _chat_opening(tokenizer())
+    if len(opening) > length // 2 or max(opening, default=0) >= vocabulary:
+        opening = []
+    count = ceil_div(request.tokens, length)
     batches = ceil_div(count, _LARGEST_BATCH)
     pieces = []
     for batch in range(batches):
@@ -83,12 +81,25 @@ def sampled_windows(request: Request, model: Any, tokenizer: Callable[[], Any], 
             size = len(range(batch, count, batches))
             ids = torch.randint(vocabulary, (size, 1), generator=generator, device="cpu")
             ids, cache = torch.cat([ids.new_tensor(start).expand(size, -1), ids], dim=1), None
-            while ids.shape[1] < length:
+            while True:
+                known = opening[: ids.shape[1]]
+                ids[1::2, : len(known)] = ids.new_tensor(known)
+                if ids.shape[1] >= length:
+                    break
                 report("sampling text", batch * length + ids.shape[1], batches * length)
                 ids, cache = _extended(model, ids, cache, vocabulary, generator)
             store[key] = ids
         pieces.append(store[key])
     return torch.cat(pieces)
+
+
+def _chat_opening(tokenizer: Any) -> list[int]:
+    """All that comes before a user's first word."""
+    if not tokenizer.chat_template:
+        return []
+    with Prompter(tokenizer) as prompter:
+        one, other = (prompter.chat([{"role": "user", "content": text}]).ids for text in ("What", "1"))
+    return one[: shared_length(one, other)]
 
 
 def _extended(model: Any, ids: Tensor, cache: Any, vocabulary: int, generator: torch.Generator) -> tuple[Tensor, Any]:

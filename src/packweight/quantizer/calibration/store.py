@@ -38,7 +38,7 @@ class Store:
         except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
             raise PackweightError(
                 f"cannot write the calibration's files in {self.folder}: {error.__context__ or error}. "
-                "They need about 1.5 times the size of the 16-bit model"
+                "They need about twice the size of the 16-bit model"
             ) from error
 
     def remember(self, key: str, compute: Callable[[], Value]) -> Value:

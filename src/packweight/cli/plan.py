@@ -1,0 +1,42 @@
+"""What `packweight quantize` says of its plan."""
+
+import math
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from packweight.cli.output import print_table, size
+
+if TYPE_CHECKING:
+    from packweight.quantizer.plan import Plan
+
+
+def print_plan(plan: "Plan", nbytes: int) -> None:
+    rows, block_bits, block_values = [], 0.0, 0
+    for name, choice in plan.choices.items():
+        weight = plan.inventory.weights[name]
+        bits, values = choice.bits(weight.shape), math.prod(weight.shape)
+        rows.append((name, choice.format.name, str(list(weight.shape)), size(bits * values / 8), f"{bits:.2f}"))
+        if not weight.is_end:
+            block_bits, block_values = block_bits + bits * values, block_values + values
+    rows.append(("all else", "", "", size(nbytes - plan.nbytes), ""))
+    print_table(("weight", "format", "shape", "size", "bits"), rows, text_columns=3)
+    print()
+    if block_values:
+        print(f"{block_bits / block_values:.2f} bits per weight in the blocks' linear layers")
+    print(f"The output would take about {size(nbytes)} ({nbytes:,} bytes). Nothing was written.", flush=True)
+
+
+def print_fallbacks(plan: "Plan") -> None:
+    weights = plan.inventory.weights
+    layers = [name for name in plan.choices if not weights[name].is_end]
+    if not (fallbacks := [name for name in layers if name in plan.fallbacks]):
+        return
+    lengths = " or ".join(map(str, sorted({weights[name].shape[-1] for name in fallbacks})))
+    counts = Counter(plan.choices[name].format.name for name in fallbacks)
+    types = ", ".join(f"{count} {name}" for name, count in counts.most_common())
+    wanted = "the K and IQ types" if plan.recipe.is_budget else plan.recipe.name
+    print(
+        f"{len(fallbacks)} of {len(layers)} layers have rows of {lengths} values, which do not fit the blocks of "
+        f"{wanted}, so they get fallback types: {types}",
+        flush=True,
+    )

@@ -1,0 +1,106 @@
+"""What each candidate format would cost a weight, from a sample of its rows.
+
+The loss grows linearly with each layer's squared error (arXiv 2411.17525), so the layers' losses add up.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from packweight.formats.feedback import Moments
+from packweight.formats.format import Choice
+from packweight.quantizer.encoding import Statistics, dense, output_feedback
+from packweight.quantizer.inventory import Weight
+from packweight.quantizer.plan import STATISTICS
+from packweight.tensor.writes import quantize_as
+
+_SAMPLE_ROWS = 64
+_SAMPLE_EXPERTS = 4
+# From here on, GGUF's types differ in little but their step, which plain rounding tells as well.
+_MOST_MEASURED_BITS = 5
+
+
+class Sensitivities(Statistics, Protocol):
+    store: Any
+
+    def measure(self) -> None: ...
+
+
+def plain_losses(weight: Weight, tensor: Tensor, candidates: list[Choice], bits: float) -> list[float]:
+    """Each candidate's relative squared error."""
+    rows = weight.as_matrix(tensor).flatten(0, -2)
+    chosen = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")[:_SAMPLE_ROWS]
+    error = functools.partial(_relative_error, dense(rows[chosen.to(rows.device)]).float().cpu(), None)
+    return _extrapolated(candidates, bits, weight, len(chosen), error) or list(map(error, candidates))
+
+
+def measured_losses(
+    weight: Weight, tensor: Tensor, candidates: list[Choice], bits: float, calibrator: Sensitivities
+) -> list[float] | None:
+    """In proportion to the KL that each candidate adds. None for a layer that the text does not reach."""
+    outputs, inputs = calibrator.outputs(weight.name), calibrator.moments(weight.name)
+    if outputs is None:
+        return None
+    matrix = weight.as_matrix(dense(tensor))
+    feedback = output_feedback(matrix, candidates[0].format, outputs)
+    costs = feedback.costs() if feedback else outputs.diagonal(dim1=2, dim2=3).flatten(1)[:, : matrix.shape[-2]]
+    costs = costs.flatten() * torch.linalg.vector_norm(matrix, dim=-1, dtype=torch.float32).square().flatten().cpu()
+    if isinstance(inputs, list):
+        costs = costs.view(len(inputs), -1)
+        shares = costs.sum(dim=1) * costs.new_tensor([each.diagonal().sum() if each else 0 for each in inputs])
+        largest, experts = shares.topk(min(_SAMPLE_EXPERTS, len(shares)))
+        costs *= (shares.sum() / largest.sum()).nan_to_num()
+        parts = [(matrix[e], costs[e], inputs[e]) for e in experts.tolist() if inputs[e]]
+    else:
+        parts = [(matrix.flatten(0, -2), costs, inputs)]
+    count = min(_SAMPLE_ROWS // max(len(parts), 1), matrix.shape[-2])
+    samples = [(_by_cost(rows, own, count), float(own.sum()), moments) for rows, own, moments in parts]
+
+    @functools.cache
+    def loss(index: int, is_fed_back: bool) -> float:
+        return of(candidates[index], is_fed_back)
+
+    def of(choice: Choice, is_fed_back: bool = True) -> float:
+        return sum(
+            cost * _relative_error(rows, moments if is_fed_back else None, choice) for rows, cost, moments in samples
+        )
+
+    if known := _extrapolated(candidates, bits, weight, count, of):
+        return known
+    # Only GGUF's feedback is quick enough to try on many candidates. The others follow the nearest one that was tried.
+    sizes = [choice.bits(weight.shape) for choice in candidates]
+    tried = [index for index, size in enumerate(sizes) if candidates[0].format.in_gguf and size < _MOST_MEASURED_BITS]
+    tried = [*tried, min(range(len(sizes)), key=lambda index: abs(sizes[index] - bits))]
+    last = max(tried)
+    return [
+        loss(index, True) if index in tried else loss(index, False) * loss(last, True) / max(loss(last, False), 1e-30)
+        for index in range(len(sizes))
+    ]
+
+
+def _extrapolated(
+    candidates: list[Choice], bits: float, weight: Weight, sampled_rows: int, measure: Callable[[Choice], float]
+) -> list[float] | None:
+    return candidates[0].format.extrapolated_losses(candidates, bits, weight.shape[-2], sampled_rows, measure)
+
+
+def _by_cost(rows: Tensor, costs: Tensor, count: int) -> Tensor:
+    """Each row comes up in proportion to its cost."""
+    bounds = costs.double().cumsum(dim=0)
+    marks = (torch.arange(count, device="cpu") + 0.5) / count * bounds[-1]
+    return rows[torch.searchsorted(bounds, marks).to(rows.device)].float().cpu()
+
+
+def _relative_error(rows: Tensor, moments: Moments | None, choice: Choice) -> float:
+    """The mean over the rows, scaled to unit length. With `moments`, it is that of the outputs, after feedback."""
+    options = {key: value for key, value in choice.options.items() if key not in STATISTICS}
+    options |= {"calibration": moments} if moments and choice.format.takes_calibration else {}
+    errors = quantize_as(rows, choice.format, **options).dequantize() - rows
+    errors /= rows.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    if moments is None:
+        return float(errors.square().sum()) / len(rows)
+    pieces = zip(errors.split(list(map(len, moments.spans)), dim=1), moments.spans, strict=True)
+    return sum(float((piece @ span * piece).sum()) for piece, span in pieces) / len(rows)
