@@ -42,6 +42,7 @@ class Format(ABC):
     lossless = False
     is_slow = False  # decoding bounds its one-row product, where memory bounds that of its rivals in a budget
     has_independent_rows = True  # rows that were encoded apart can be joined
+    scales_rows = False  # `with_gains` works
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -82,6 +83,13 @@ class Format(ABC):
         """Untiled matrices of different layouts in a common one, so that they stack. None if there is none."""
         return None
 
+    def with_gains(self, matrix: PackedMatrix, gains: Tensor) -> PackedMatrix:
+        """An untiled matrix with each row multiplied by its gain [..., out], as nearly as its scales can hold that."""
+        layout, rows = matrix.layout, matrix.rows.clone()
+        dtype = FLOAT_TYPES[layout.scales]
+        multiply_fields(rows[..., : layout.scale_count * dtype.itemsize], dtype, gains[..., None])
+        return PackedMatrix(layout, rows, matrix.shared)
+
     def fits(self, columns: int) -> bool:
         return True
 
@@ -106,6 +114,13 @@ class Format(ABC):
     ) -> list[float] | None:
         """The loss of each choice from one measurement, for a format whose error is a known function of its size."""
         return None
+
+
+def multiply_fields(data: Tensor, dtype: torch.dtype, factors: Tensor) -> None:
+    """Multiplies the floats that these bytes hold, in place."""
+    values = data.flatten().clone().view(dtype).view(*data.shape[:-1], -1).float() * factors.to(data.device)
+    limit = torch.finfo(dtype).max
+    data.copy_(values.clamp_(-limit, limit).to(dtype).view(torch.uint8))
 
 
 def layout_bytes(layout: Layout, shape: Shape) -> int:

@@ -60,7 +60,11 @@ class SavePretrained(StandIn):
         if not given.get("is_main_process", True) or (is_distributed and torch.distributed.get_rank()):
             return None
         save_pretrained(
-            model, folder, state, byte_count(given.get("max_shard_size") or 0, "max_shard_size"), bool(given.get("overwrite"))
+            model,
+            folder,
+            state,
+            byte_count(given.get("max_shard_size") or 0, "max_shard_size"),
+            bool(given.get("overwrite")),
         )
         if is_transformers:  # many scripts call `config.save_pretrained` next
             written = json.loads((Path(folder).expanduser() / "config.json").read_bytes())

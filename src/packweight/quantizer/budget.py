@@ -1,6 +1,5 @@
 """Chooses each layer's format to fit a budget of bits or of bytes. With each choice priced, that is a knapsack."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -88,8 +87,7 @@ def _losses(
         report("choosing formats", len(losses), len(candidates))
         with naming(name):
             if calibrator:
-                measure = functools.partial(measured_losses, weight, tensor, candidates[name], bits, calibrator)
-                found = calibrator.store.remember(f"losses.{plan.recipe.name}.{bits}.{name}", measure)
+                found = measured_losses(weight, tensor, candidates[name], bits, calibrator)
             else:
                 found = plain_losses(weight, tensor, candidates[name], bits)
         handicaps = (_SLOW_HANDICAP if choice.format.is_slow else 1 for choice in candidates[name])

@@ -28,7 +28,7 @@ from packweight.formats.registry import FORMATS
 from packweight.quantizer import ranks
 from packweight.quantizer.budget import fit_budget
 from packweight.quantizer.calibration.request import choose_request, wants_text
-from packweight.quantizer.encoding import dense, encoded, naming
+from packweight.quantizer.encoding import Tensors, dense, encoded, naming
 from packweight.quantizer.imatrix import read_imatrix
 from packweight.quantizer.inventory import Inventory
 from packweight.quantizer.plan import Plan, make_plan, warn_of_misfits
@@ -141,11 +141,22 @@ def quantize_checkpoint(
         planned(plan, lambda: plan.nbytes + others())
         if dry_run:
             return path
-        if calibrator:
+
+        def packed(report: Report) -> Tensors:
+            return encoded(prepared(source, source.tensors(report), plan, to_gguf), plan, calibrator)
+
+        tensors = packed(report)
+        if calibrator and isinstance(source, ModelSource):
+            from packweight.quantizer.calibration.distillation import with_gains
+            from packweight.quantizer.calibration.draft import build
+
             calibrator.measure()
             if save_imatrix:
                 calibrator.save_importance(outputs[1])
-        tensors = encoded(prepared(source, source.tensors(report), plan, to_gguf), plan, calibrator)
+            if calibrator.request.effort.distils:
+                gains = calibrator.distil(plan, lambda: build(source, tensors, calibrator.request.effort.prefers_gpu))
+                is_wide = plan.inventory.in_llama_form  # there, norms are float32
+                tensors = ((name, with_gains(name, each, plan, gains, is_wide)) for name, each in packed(silent))
         sink.write(tensors) if sink else ranks.help_first(tensors)
         if size is not None and (written := sum(file.draft_size() for file in files)) > size:
             raise PackweightError(

@@ -66,7 +66,23 @@ def quantize_model(
             origin.quantized |= _is_quantized(packed)
             parameter = nn.Parameter(cast(PackedTensor, packed).tiled(), requires_grad=False)
             assign(model, dict.fromkeys(plan.inventory.weights[name].names, parameter))
+        if calibrator and calibrator.request.effort.distils:
+            _distil(model, plan, calibrator)
     return model
+
+
+def _distil(model: nn.Module, plan: Plan, calibrator: Any) -> None:
+    from packweight.quantizer.calibration.distillation import with_gains
+
+    equip(model)
+    gains = calibrator.distil(plan, lambda: model)
+    for names in tied_groups(model):
+        if name := next(filter(gains.__contains__, names), None):
+            old = model.get_parameter(name)
+            assign(
+                model,
+                dict.fromkeys(names, nn.Parameter(with_gains(name, old.detach(), plan, gains), old.requires_grad)),
+            )
 
 
 def dequantize_model(model: Model) -> Model:
@@ -92,7 +108,7 @@ def _calibrating(model: nn.Module, request: Request | None, tokenizer: Any) -> A
 def _changing(model: nn.Module) -> Iterator[None]:
     """However the work ends, the model runs with the weights that it then has."""
     try:
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # distilling goes back through the new weights
             yield
     finally:
         thaw(model)

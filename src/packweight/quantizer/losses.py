@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from packweight.formats.feedback import Moments
-from packweight.formats.format import Choice
+from packweight.formats.format import Choice, Format
 from packweight.quantizer.encoding import Statistics, dense, output_feedback
 from packweight.quantizer.inventory import Weight
 from packweight.quantizer.plan import STATISTICS
 from packweight.tensor.writes import quantize_as
 
-_SAMPLE_ROWS = 64
+_SAMPLE_ROWS = 32
 _SAMPLE_EXPERTS = 4
 # From here on, GGUF's types differ in little but their step, which plain rounding tells as well.
 _MOST_MEASURED_BITS = 5
@@ -41,11 +41,38 @@ def measured_losses(
     weight: Weight, tensor: Tensor, candidates: list[Choice], bits: float, calibrator: Sensitivities
 ) -> list[float] | None:
     """In proportion to the KL that each candidate adds. None for a layer that the text does not reach."""
-    outputs, inputs = calibrator.outputs(weight.name), calibrator.moments(weight.name)
-    if outputs is None:
+    if (outputs := calibrator.outputs(weight.name)) is None:
         return None
-    matrix = weight.as_matrix(dense(tensor))
-    feedback = output_feedback(matrix, candidates[0].format, outputs)
+    store, key, kind = calibrator.store, f"losses.{weight.name}", candidates[0].format
+    known: dict[str, float] = store[key] if key in store else {}  # noqa: SIM401 (it is no dict)
+    samples = functools.cache(
+        lambda: _samples(weight.as_matrix(dense(tensor)), kind, outputs, calibrator.moments(weight.name))
+    )
+
+    def loss(choice: Choice, is_fed_back: bool = True) -> float:
+        if (label := ascii((choice, is_fed_back))) not in known:
+            known[label] = sum(
+                cost * _relative_error(rows, moments if is_fed_back else None, choice)
+                for rows, cost, moments in samples()
+            )
+        return known[label]
+
+    # Only GGUF's feedback is quick enough to try on many candidates. The others follow the largest one that is tried.
+    tried = [choice for choice in candidates if kind.in_gguf and choice.bits(weight.shape) < _MOST_MEASURED_BITS]
+    last = tried[-1] if tried else min(candidates, key=lambda choice: abs(choice.bits(weight.shape) - bits))
+    losses = _extrapolated(candidates, bits, weight, min(_SAMPLE_ROWS, weight.shape[-2]), loss) or [
+        loss(choice) if choice in tried else loss(choice, False) * loss(last) / max(loss(last, False), 1e-30)
+        for choice in candidates
+    ]
+    store[key] = known
+    return losses
+
+
+def _samples(
+    matrix: Tensor, format: Format, outputs: Tensor, inputs: Any
+) -> list[tuple[Tensor, float, Moments | None]]:
+    """Rows, what a unit of their relative error costs, and their inputs' moments: once, or for a few experts."""
+    feedback = output_feedback(matrix, format, outputs)
     costs = feedback.costs() if feedback else outputs.diagonal(dim1=2, dim2=3).flatten(1)[:, : matrix.shape[-2]]
     costs = costs.flatten() * torch.linalg.vector_norm(matrix, dim=-1, dtype=torch.float32).square().flatten().cpu()
     if isinstance(inputs, list):
@@ -56,29 +83,8 @@ def measured_losses(
         parts = [(matrix[e], costs[e], inputs[e]) for e in experts.tolist() if inputs[e]]
     else:
         parts = [(matrix.flatten(0, -2), costs, inputs)]
-    count = min(_SAMPLE_ROWS // max(len(parts), 1), matrix.shape[-2])
-    samples = [(_by_cost(rows, own, count), float(own.sum()), moments) for rows, own, moments in parts]
-
-    @functools.cache
-    def loss(index: int, is_fed_back: bool) -> float:
-        return of(candidates[index], is_fed_back)
-
-    def of(choice: Choice, is_fed_back: bool = True) -> float:
-        return sum(
-            cost * _relative_error(rows, moments if is_fed_back else None, choice) for rows, cost, moments in samples
-        )
-
-    if known := _extrapolated(candidates, bits, weight, count, of):
-        return known
-    # Only GGUF's feedback is quick enough to try on many candidates. The others follow the nearest one that was tried.
-    sizes = [choice.bits(weight.shape) for choice in candidates]
-    tried = [index for index, size in enumerate(sizes) if candidates[0].format.in_gguf and size < _MOST_MEASURED_BITS]
-    tried = [*tried, min(range(len(sizes)), key=lambda index: abs(sizes[index] - bits))]
-    last = max(tried)
-    return [
-        loss(index, True) if index in tried else loss(index, False) * loss(last, True) / max(loss(last, False), 1e-30)
-        for index in range(len(sizes))
-    ]
+    count = min(_SAMPLE_ROWS, matrix.shape[-2])
+    return [(_by_cost(rows, own, count), float(own.sum()), moments) for rows, own, moments in parts]
 
 
 def _extrapolated(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from packweight.formats.blocks import FLOAT_BLOCKS, GGUF_BLOCKS
-from packweight.formats.format import Choice, Format, Options, Shape, layout_bytes
+from packweight.formats.format import Choice, Format, Options, Shape, layout_bytes, multiply_fields
 from packweight.formats.gguf.encode import encode
 from packweight.formats.gguf.grids import GRID_NAMES
 from packweight.formats.gguf.search import WRITABLE_TYPES
@@ -20,6 +20,12 @@ _CANDIDATES = (
     ("iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0"),
     ("f16",),
 )
+# The bytes of a block that hold its float16 scale, and its minimum if it has one. MXFP4 has only powers of two.
+_SCALE_BYTES = {name: slice(0, 2) for name in WRITABLE_TYPES if name != "mxfp4"} | {
+    **dict.fromkeys(("q4_1", "q5_1", "q4_k", "q5_k"), slice(0, 4)),
+    **dict.fromkeys(("q3_k", "q6_k", "tq1_0", "tq2_0"), slice(-2, None)),
+    "q2_k": slice(-4, None),
+}
 
 
 class GGUFFormat(Format):
@@ -33,6 +39,7 @@ class GGUFFormat(Format):
         self.writable = name in WRITABLE_TYPES or name in FLOAT_BLOCKS
         self.lossless = name in FLOAT_TYPES
         self.is_slow = name in GRID_NAMES
+        self.scales_rows = name in _SCALE_BYTES
 
     @property
     def takes_calibration(self) -> bool:
@@ -47,6 +54,12 @@ class GGUFFormat(Format):
         plain = self.encode((weight / scales).clamp_(-limit, limit))
         layout = replace(plain.layout, scales="f32")
         return PackedMatrix(layout, join_rows(layout, [scales.repeat_interleave(weight.shape[-2], dim=-2)], plain.rows))
+
+    def with_gains(self, matrix: PackedMatrix, gains: Tensor) -> PackedMatrix:
+        rows = matrix.rows.clone()
+        blocks = rows.unflatten(-1, (-1, matrix.layout.block.size))
+        multiply_fields(blocks[..., _SCALE_BYTES[self.name]], torch.float16, gains[..., None, None])
+        return PackedMatrix(matrix.layout, rows, matrix.shared)
 
     def fits(self, columns: int) -> bool:
         return self.name in FLOAT_BLOCKS or columns % GGUF_BLOCKS[self.name].values == 0

@@ -15,6 +15,7 @@ class HiggsFormat(Format):
     encoder = encode
     budget = "higgs"
     mixes_are_ours = True
+    scales_rows = True
 
     def __init__(self, bits: int) -> None:
         super().__init__(f"higgs{bits}")

@@ -56,6 +56,7 @@ def _joined(name: str, experts: list[Groups], weight: Tensor) -> PackedMatrix:
 
 class IntegerFormat(Format):
     encoder = encode
+    scales_rows = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

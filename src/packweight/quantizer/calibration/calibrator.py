@@ -21,12 +21,14 @@ from packweight.formats.format import Choice
 from packweight.formats.registry import FORMATS
 from packweight.models.origin import origin_of
 from packweight.quantizer import inventory
+from packweight.quantizer.calibration.distillation import Example, Gains, distil
 from packweight.quantizer.calibration.draft import load_draft
 from packweight.quantizer.calibration.moments import gather_moments, input_moments, output_moments
 from packweight.quantizer.calibration.request import Request
 from packweight.quantizer.calibration.samples import given_windows, sampled_windows
 from packweight.quantizer.calibration.store import Store
 from packweight.quantizer.layers import inner_model
+from packweight.quantizer.plan import Plan
 from packweight.quantizer.progress import Report, silent
 from packweight.quantizer.sources import ModelSource
 from packweight.tensor import PackedTensor
@@ -65,7 +67,7 @@ class Calibrator:
     def measure(self) -> dict[str, str]:
         """Gives the key of each measured weight's entry in the store."""
         if self._keys is None:
-            with torch.inference_mode(False), torch.no_grad(), upstream.without_autocast():  # on every device
+            with _outside_callers_modes():
                 windows = self.store.remember("windows", self._windows)
                 if "moments" not in self.store:
                     gather_moments(self._model(), self._weights, windows, self.store, self._report)
@@ -89,8 +91,14 @@ class Calibrator:
         return self.store["lookups"][None, :, None, None] if name == self._embedding else None
 
     def remember(self, name: str, choice: Choice, encode: Callable[[], PackedTensor]) -> PackedTensor:
-        digest = hashlib.sha256(ascii(choice).encode()).hexdigest()[:8]
-        return self.store.remember(f"packed.{digest}.{name}", encode)
+        return self.store.remember(f"packed.{_digest(choice)}.{name}", encode)
+
+    def distil(self, plan: Plan, quantized: Callable[[], Any]) -> Gains:
+        """`quantized` gives the model as `plan` packs it."""
+        store, key = self.store, f"packed.{_digest(plan.choices)}.gains"
+        with _outside_callers_modes():
+            examples = [Example(ids, store[f"predictions.{index}"]) for index, ids in enumerate(store["windows"])]
+            return distil(quantized(), plan, examples, store, key, self._report)
 
     def save_importance(self, output: Output) -> None:
         """Writes the importance matrix as llama.cpp does."""
@@ -111,6 +119,16 @@ class Calibrator:
         if not self.request.documents and self.request.ids is None:
             return sampled_windows(self.request, self._model(), self._tokenizer, self.store, self._report)
         return given_windows(self.request, self._skeleton, self._tokenizer)
+
+
+@contextmanager
+def _outside_callers_modes() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad(), upstream.without_autocast():  # on every device
+        yield
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def _tokenizer(model: Any, given: Any) -> Any:
@@ -162,5 +180,4 @@ def _fingerprint(source: ModelSource, request: Request) -> str:
     files = (file.resolve() for file in source.files)
     stamps = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     ids = None if request.ids is None else request.ids.tolist()
-    identity = __version__, _LAYOUT, stamps, request.documents or ids, request.tokens, request.seed
-    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
+    return _digest((__version__, _LAYOUT, stamps, request.documents or ids, request.tokens, request.seed))

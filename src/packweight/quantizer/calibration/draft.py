@@ -3,6 +3,7 @@
 It runs twice as fast as the dense model, and its weights are mapped from disk, so it need not fit in memory.
 """
 
+import gc
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from packweight.formats.format import Choice
 from packweight.quantizer.calibration.store import Store
-from packweight.quantizer.encoding import encoded
+from packweight.quantizer.encoding import Tensors, encoded
 from packweight.quantizer.plan import Plan
 from packweight.quantizer.progress import Report
 from packweight.quantizer.recipes import parse_recipe
@@ -36,10 +37,18 @@ def load_draft(source: ModelSource, store: Store, prefers_gpu: bool, report: Rep
         store[f"draft.{name}"] = tensor.tiled() if isinstance(tensor, PackedTensor) else tensor.clone()
     # Built afterwards, since the model's small objects would pin the heap that the large ones have left.
     tensors = ((name, store[f"draft.{name}"]) for name in source.shapes)
+    return build(source, tensors, prefers_gpu)
+
+
+def build(source: ModelSource, tensors: Tensors, prefers_gpu: bool) -> Any:
     device = "cuda" if prefers_gpu and _fits_gpu(source) else "cpu"
     return source.stored.build(torch.float32, device, tensors).requires_grad_(False)
 
 
 def _fits_gpu(source: ModelSource) -> bool:
     values = sum(map(math.prod, source.shapes.values()))
-    return torch.cuda.is_available() and _GPU_BYTES_PER_VALUE * values + _GPU_SPARE_BYTES < torch.cuda.mem_get_info()[0]
+    if not torch.cuda.is_available():
+        return False
+    gc.collect()  # an earlier copy holds reference cycles
+    torch.cuda.empty_cache()
+    return _GPU_BYTES_PER_VALUE * values + _GPU_SPARE_BYTES < torch.cuda.mem_get_info()[0]

@@ -22,6 +22,7 @@ from packweight.quantizer.inventory import Weight
 # layers' outputs are nearly independent.
 _HEAD_ROLES, _HEAD_SPAN = ("query", "key", "value"), 128
 _LARGEST_NORM = 4  # times the median, so that a few tokens do not hide how the others' outputs are related
+_KEPT_PREDICTIONS = 512
 
 
 class Gradient(TypedDict):
@@ -40,7 +41,13 @@ class Input(TypedDict):
     gradients: list[Gradient]
 
 
+class Predictions(TypedDict):
+    ids: Tensor  # [tokens, n]: the likeliest next tokens
+    logs: Tensor  # their log-probabilities
+
+
 class Window(TypedDict):
+    predictions: Predictions
     inputs: list[Input]
     ids: Tensor
     lookups: Tensor  # for each token, what a unit of squared error in its row of the embedding costs
@@ -76,7 +83,10 @@ def observe_window(model: Any, weights: Mapping[str, Weight], ids: Tensor, seed:
     rows = F.embedding(ids.to(embedding.weight.device), embedding.weight).float().norm(dim=1).cpu()
     gains = (looked_up[0].detach().float().norm(dim=-1).flatten().cpu() / rows).nan_to_num(1, 1)
     lookups = gradients[0].float().square().mean(dim=-1).flatten().cpu() * gains.square()
-    return Window(inputs=[each for each in inputs if each["gradients"]], ids=ids.cpu(), lookups=lookups)
+    logs, likeliest = logits.detach().log_softmax(dim=-1).topk(min(_KEPT_PREDICTIONS, logits.shape[1]))
+    predictions = Predictions(ids=likeliest.int().cpu(), logs=logs.cpu())
+    reached = [each for each in inputs if each["gradients"]]
+    return Window(predictions=predictions, inputs=reached, ids=ids.cpu(), lookups=lookups)
 
 
 def _input(product: Product) -> Input:

@@ -19,8 +19,8 @@ from packweight.quantizer.inventory import Weight
 from packweight.quantizer.progress import Report
 
 _BATCH_TOKENS = 2048
-# Inputs are correlated within spans no wider than half the number of samples: more is noise, and costs time and disk.
-_SPANS = (4096, 2048, 1024, 512)
+# Inputs are correlated within spans, each of which needs this many samples. More is noise, and costs time and disk.
+_SPANS = {4096: 16384, 2048: 2048, 1024: 1024, 512: 0}
 _STRIPE = 256
 # Few samples show correlations that are not there, so the diagonal grows by this many times the span over the samples.
 # Outliers count for that only up to a few times the median norm, or nothing could make up for their columns.
@@ -33,9 +33,9 @@ Entry = dict[str, Any]
 
 
 def gather_moments(model: Any, weights: Mapping[str, Weight], windows: Tensor, store: Store, report: Report) -> None:
-    """Leaves the store's "moments", the key of each weight's entry, and "lookups", what each embedding row costs.
+    """Leaves the store's "moments", the key of each weight's entry. Weights that share an input share an entry.
 
-    Weights that share an input share an entry.
+    It also leaves "lookups", what an error in each row of the embedding costs, and each window's "predictions".
     """
     batches = torch.arange(len(windows), device="cpu").split(max(1, _BATCH_TOKENS // windows.shape[1]))
     owners: dict[str, str] = {}  # the first weight that read the same input
@@ -49,6 +49,7 @@ def gather_moments(model: Any, weights: Mapping[str, Weight], windows: Tensor, s
             report("calibrating", index, len(windows))
             observe = functools.partial(observe_window, model, weights, windows[index], index)
             window: Window = store.remember(f"window.{index}", observe)
+            store[f"predictions.{index}"] = window["predictions"]
             lookups = lookups.index_add(0, window["ids"], window["lookups"])
             for input in window["inputs"]:
                 names = sorted(gradient["name"] for gradient in input["gradients"])
@@ -82,7 +83,7 @@ def _entry(inputs: list[Input], earlier: Entry | None, batches: float, device: t
         values = values if len(counts) == 1 else values[experts.argsort(stable=True).to(device)]
         groups = list(values.split(counts))
     expected = batches * len(values) / len(groups)
-    width = earlier["spans"][0].shape[-1] if earlier else next((n for n in _SPANS if n <= expected / 2), _SPANS[-1])
+    width = earlier["spans"][0].shape[-1] if earlier else max(n for n, least in _SPANS.items() if expected >= least)
     factors = clipping(values.norm(dim=1), _LARGEST_NORM).square().split(counts)
     entry = {
         "spans": [torch.stack([_gram(rows).cpu() for rows in piece.split(counts)]) for piece in values.split(width, 1)],

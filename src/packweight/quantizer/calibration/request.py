@@ -28,7 +28,7 @@ class Effort(NamedTuple):
     prefers_gpu: bool = False
 
 
-EFFORTS = {"quick": Effort(1024), "normal": Effort(4096), "best": Effort(16384, distils=True, prefers_gpu=True)}
+EFFORTS = {"quick": Effort(512), "normal": Effort(2048), "best": Effort(8192, distils=True, prefers_gpu=True)}
 
 
 @dataclass(frozen=True)
