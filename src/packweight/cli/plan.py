@@ -11,18 +11,16 @@ if TYPE_CHECKING:
 
 
 def print_plan(plan: "Plan", nbytes: int) -> None:
-    rows, block_bits, block_values = [], 0.0, 0
+    rows = []
     for name, choice in plan.choices.items():
         weight = plan.inventory.weights[name]
         bits, values = choice.bits(weight.shape), math.prod(weight.shape)
         rows.append((name, choice.format.name, str(list(weight.shape)), size(bits * values / 8), f"{bits:.2f}"))
-        if not weight.is_end:
-            block_bits, block_values = block_bits + bits * values, block_values + values
     rows.append(("all else", "", "", size(nbytes - plan.nbytes), ""))
     print_table(("weight", "format", "shape", "size", "bits"), rows, text_columns=3)
     print()
-    if block_values:
-        print(f"{block_bits / block_values:.2f} bits per weight in the blocks' linear layers")
+    if plan.block_bits:
+        print(f"{plan.block_bits:.2f} bits per weight in the blocks' linear layers")
     print(f"The output would take about {size(nbytes)} ({nbytes:,} bytes). Nothing was written.", flush=True)
 
 

@@ -153,7 +153,7 @@ def quantize_checkpoint(
             calibrator.measure()
             if save_imatrix:
                 calibrator.save_importance(outputs[1])
-            if calibrator.request.effort.distils:
+            if calibrator.distils(plan):
                 gains = calibrator.distil(plan, lambda: build(source, tensors, calibrator.request.effort.prefers_gpu))
                 is_wide = plan.inventory.in_llama_form  # there, norms are float32
                 tensors = ((name, with_gains(name, each, plan, gains, is_wide)) for name, each in packed(silent))

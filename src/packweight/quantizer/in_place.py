@@ -66,7 +66,7 @@ def quantize_model(
             origin.quantized |= _is_quantized(packed)
             parameter = nn.Parameter(cast(PackedTensor, packed).tiled(), requires_grad=False)
             assign(model, dict.fromkeys(plan.inventory.weights[name].names, parameter))
-        if calibrator and calibrator.request.effort.distils:
+        if calibrator and calibrator.distils(plan):
             _distil(model, plan, calibrator)
     return model
 

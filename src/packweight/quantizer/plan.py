@@ -1,5 +1,6 @@
 """The format, the options and the size of each weight of an inventory."""
 
+import math
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -28,6 +29,12 @@ class Plan:
         """Of the weights that are packed."""
         weights = self.inventory.weights
         return sum(format.nbytes(weights[name].shape, options) for name, (format, options) in self.choices.items())
+
+    @property
+    def block_bits(self) -> float:
+        """The average over the packed weights but the embedding and the head. 0 if there are none."""
+        blocks = self.without([name for name, weight in self.inventory.weights.items() if weight.is_end])
+        return 8 * blocks.nbytes / max(sum(math.prod(self.inventory.weights[name].shape) for name in blocks.choices), 1)
 
     def without(self, names: Collection[str]) -> "Plan":
         choices = {name: choice for name, choice in self.choices.items() if name not in names}

@@ -21,7 +21,7 @@ from packweight.formats.format import Choice
 from packweight.formats.registry import FORMATS
 from packweight.models.origin import origin_of
 from packweight.quantizer import inventory
-from packweight.quantizer.calibration.distillation import Example, Gains, distil
+from packweight.quantizer.calibration.distillation import Example, Gains, distil, is_worth_distilling
 from packweight.quantizer.calibration.draft import load_draft
 from packweight.quantizer.calibration.moments import gather_moments, input_moments, output_moments
 from packweight.quantizer.calibration.request import Request
@@ -92,6 +92,9 @@ class Calibrator:
 
     def remember(self, name: str, choice: Choice, encode: Callable[[], PackedTensor]) -> PackedTensor:
         return self.store.remember(f"packed.{_digest(choice)}.{name}", encode)
+
+    def distils(self, plan: Plan) -> bool:
+        return self.request.effort.distils and is_worth_distilling(plan)
 
     def distil(self, plan: Plan, quantized: Callable[[], Any]) -> Gains:
         """`quantized` gives the model as `plan` packs it."""

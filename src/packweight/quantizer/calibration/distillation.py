@@ -4,7 +4,6 @@ That is a gain for each row, which goes into its scales, and the norms' weights.
 needs the weights' own gradients and does hardly better on a few thousand tokens.
 """
 
-import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -21,8 +20,9 @@ from packweight.quantizer.progress import Report
 from packweight.tensor import PackedTensor
 from packweight.tensor.parts import arrange
 
-# The learning rate is this times 2^-bits, and so follows the error that there is to make up for.
-_RATE = 0.018
+# What can be made up for goes with the squared error, so the learning rate is this times 4^-bits. From four bits on,
+# nothing is gained.
+_RATE, _MOST_BITS = 0.22, 4
 _BETAS, _EPSILON = (0.8, 0.95), 1e-12
 _HELD_OUT = 2  # windows. Unless their loss falls, nothing is changed.
 
@@ -35,12 +35,14 @@ class Example(NamedTuple):
     expected: Predictions
 
 
+def is_worth_distilling(plan: Plan) -> bool:
+    return 0 < plan.block_bits < _MOST_BITS
+
+
 def distil(model: Any, plan: Plan, examples: list[Example], store: Store, key: str, report: Report) -> Gains:
     """One pass over the examples. Each step is kept in the store under `key`. The model is left as it was."""
     weights = {name: weight for name, weight in plan.inventory.weights.items() if name in plan.choices}
     bits = {name: plan.choices[name].bits(weight.shape) for name, weight in weights.items() if not weight.is_end}
-    if not bits:
-        return {}
     weights = {name: weights[name] for name in bits if plan.choices[name].format.scales_rows}
     norms = _norm_weights(model)
     shapes = {name: weight.shape[:-1] for name, weight in weights.items()} | {k: v.shape for k, v in norms.items()}
@@ -50,7 +52,7 @@ def distil(model: Any, plan: Plan, examples: list[Example], store: Store, key: s
         name: torch.zeros(shape, dtype=torch.float32, device=model.get_parameter(name).device, requires_grad=True)
         for name, shape in shapes.items()
     }
-    rates = [_RATE * 2 ** -bits.get(name, statistics.median(bits.values())) for name in gains]
+    rates = [_RATE * 4 ** -bits.get(name, plan.block_bits) for name in gains]
     optimizer = torch.optim.Adam([{"params": gain} for gain in gains.values()], betas=_BETAS, eps=_EPSILON)
 
     def scale_rows(product: Product) -> None:
