@@ -44,6 +44,8 @@ def test_figures_follow_their_definitions(run, tiny, other, text, monkeypatch, m
         "reference_perplexity": math.exp(F.cross_entropy(expected, targets)),
         "kl": float(kl.mean()),
         "kl_stderr": float(kl.std()) / 10,
+        "kl_p99": float(kl.quantile(0.99)),
+        "kl_p999": float(kl.quantile(0.999)),
         "top1": float(agree.mean()),
         "top1_stderr": float(agree.std()) / 10,
     }

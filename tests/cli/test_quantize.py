@@ -1,3 +1,5 @@
+import json
+import re
 import shutil
 
 import pytest
@@ -6,6 +8,9 @@ from folders import file_bytes
 from support import DATA, relative_error
 
 import packweight as pw
+from packweight.quantizer.calibration.calibrator import calibrating_model
+from packweight.quantizer.calibration.request import Request
+from packweight.quantizer.convert import quantize_checkpoint
 
 TEXT = "It was the best of times, it was the worst of times; it was the age of wisdom.\n" * 12
 
@@ -20,10 +25,51 @@ def test_a_text_file_calibrates_in_any_encoding(run, tiny, tmp_path):
         output = tmp_path / f"{name}.gguf"
         result = run("quantize", tiny.path, output, "--format", "gguf", "--bits", 5, "--calibration", text)
         assert result.status == 0
-        assert ("measuring sensitivities" in result.err) == (name != "none")
+        assert ("calibrating" in result.err) == (name != "none")
         with torch.no_grad():
             losses[name] = relative_error(pw.from_pretrained(output)(ids).logits, tiny.model(ids).logits)
     assert losses["plain"] == losses["wide"] < 0.7 * losses["none"]
+
+
+@pytest.mark.parametrize(
+    ("output", "flags"), [("x.gguf", []), ("x", ["--format", "exl2"]), ("x", ["--format", "higgs"])]
+)
+@pytest.mark.parametrize("calibration", [["--calibration", "none"], ["--calibration-tokens", "64"]], ids=str)
+def test_size_limits_the_whole_output_and_a_dry_run_tells_it(run, tiny, tmp_path, output, flags, calibration):
+    limit = 64_000 if output == "x.gguf" else 170_000 if "exl2" in flags else 200_000
+    arguments = ["quantize", tiny.path, tmp_path / "new" / output, "--size", f"{limit / 1000}kB", *flags, *calibration]
+    plan = run(*arguments, "--dry-run")
+    assert (plan.status, list(tmp_path.iterdir())) == (0, []), plan.err
+    assert "model.layers.1.mlp.up_proj.weight" in plan.out
+    assert run(*arguments).status == 0
+    size = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+    told = int(re.search(r"\(([\d,]+) bytes\)", plan.out)[1].replace(",", ""))
+    assert size <= told <= limit
+    assert size > 0.95 * limit or output == "x"  # a folder's allowance for its extras is much for so small a model
+    assert told > 0.9 * limit
+
+
+def test_the_summary_tells_of_fallback_types(run, tiny, tmp_path):
+    for flags in (["--dry-run"], []):
+        summary = run("quantize", tiny.path, tmp_path / "x.gguf", "--format", "q3_k_m", *flags).out
+        assert "14 of 14 layers have rows of 64 or 96 values, which do not fit the blocks of q3_k_m" in summary
+    assert "fallback" not in run("quantize", tiny.path, tmp_path / "y.gguf", "--format", "q8_0").out
+
+
+def test_chats_calibrate_as_their_template_writes_them(run, tiny, tmp_path):
+    messages = [{"role": "user", "content": TEXT[:300]}, {"role": "assistant", "content": TEXT[100:]}]
+    (chats := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+    assert run("quantize", tiny.path, tmp_path / "x.gguf", "--format", "q4_0", "--calibration", chats).status == 0
+    ids = tiny.tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"][0]
+    quantize_checkpoint(tiny.path, tmp_path / "y.gguf", "q4_0", calibration=ids)
+    assert file_bytes(tmp_path / "x.gguf") == file_bytes(tmp_path / "y.gguf")
+
+
+def test_a_chat_model_samples_chats_too(tiny):
+    with calibrating_model(tiny.model, Request.of("self", 512), tiny.tokenizer) as calibrator:
+        calibrator.measure()
+        texts = tiny.tokenizer.batch_decode(calibrator.store["windows"])
+    assert [text.startswith("[user]") for text in texts] == [False, True, False, True]
 
 
 def test_a_loaded_model_finds_its_own_tokenizer(tiny, tmp_path):
@@ -42,6 +88,12 @@ def test_a_loaded_model_finds_its_own_tokenizer(tiny, tmp_path):
         (["--format", "gguf"], "needs bits"),
         (["--format", "gguf", "--bits", "2.5"], "at least 4.5 bits"),
         (["--format", "q4_0", "--calibration", "no such file.txt"], "cannot read the text file"),
+        (["--size", "big"], "such as 900MB"),
+        (["--size", "1kB"], "takes at least 0.0"),
+        (["--size", "1MB", "--bits", "5"], "not both"),
+        (["--size", "1MB", "--format", "q4_k_m"], "takes no --size"),
+        (["--format", "q4_0", "--effort", "most"], "one of quick, normal, best"),
+        (["--format", "q4_0", "--effort", "best", "--calibration", "none"], "needs a calibration"),
         (["--format", "q4_0", "--save-imatrix", "imatrix.gguf"], "need a --calibration"),
         (["--format", "q4_0", "--calibration", "self", "--imatrix", "imatrix.gguf"], "not both"),
     ],

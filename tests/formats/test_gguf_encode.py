@@ -11,6 +11,7 @@ from packweight import PackweightError
 from packweight.formats.blocks import FLOAT_BLOCKS, GGUF_BLOCKS
 from packweight.formats.decode import decode
 from packweight.formats.gguf.search import WRITABLE_TYPES, _lattice
+from packweight.formats.registry import FORMATS
 from packweight.native import native_module
 
 LIBGGML = json.loads((DATA / "gguf/encoder_error.json").read_text())["types"]
@@ -80,7 +81,43 @@ def test_calibration_lowers_the_error_of_the_output(name):
     inputs = torch.randn(1024, 32) @ torch.randn(32, 512) + torch.randn(1024, 512)
     plain = relative_error(inputs @ decoded_by_gguf(weight, name).T, inputs @ weight.T)
     calibrated = relative_error(inputs @ decoded_by_gguf(weight, name, calibration=inputs).T, inputs @ weight.T)
-    assert calibrated < plain * (0.9 if name.startswith(("iq2", "iq3")) else 0.6)
+    assert calibrated < 0.6 * plain
+
+
+@each_type
+def test_feedback_goes_by_the_values_that_the_bytes_hold(name):
+    spike, block = torch.zeros(1, 256).index_fill(1, torch.tensor([77]), -3.0), GGUF_BLOCKS[name]
+    values = torch.cat(
+        [SOURCE[:2, :256], spike, 0 * spike, 1 + spike, 1e-7 * torch.randn(1, 256), torch.randn(2, 256) ** 5]
+    )
+    spread, weights = (
+        (torch.eye(256) + 0.05 * torch.randn(256, 256).triu(1)).numpy(),
+        torch.rand(256).numpy() ** 8 + 1e-9,
+    )
+    best, portable = np.zeros((2, len(values), 256 // block.values * block.size), np.uint8)
+    rounded, encode_blocks = np.zeros(values.shape, np.float32), native_module("_encoders").encode_blocks
+    encode_blocks(name, values.numpy(), weights, _lattice(name), portable, spread, rounded, portable=True)
+    encode_blocks(name, values.numpy(), weights, _lattice(name), best, spread, rounded)
+    assert np.array_equal(best, portable)
+    decoded = gguf.dequantize(best, gguf.GGMLQuantizationType[name.upper()])
+    np.testing.assert_allclose(rounded, decoded, rtol=1e-6, atol=1e-30)
+
+
+@each_type
+def test_unrelated_inputs_round_about_as_well_as_their_importance(name):
+    weight, root = SOURCE[:8, :512], IMPORTANCE[:512].sqrt()
+    weighted, calibrated = (
+        relative_error(decoded_by_gguf(weight, name, **options) * root, weight * root)
+        for options in ({"importance": IMPORTANCE[:512]}, {"calibration": root.diag()})
+    )
+    assert calibrated < 1.03 * weighted
+
+
+@pytest.mark.parametrize("name", [name for name in (*WRITABLE_TYPES, "higgs3", "w4a16") if FORMATS[name].scales_rows])
+def test_a_gain_for_each_row_goes_into_the_scales(name):
+    matrix, gains = encode(torch.randn(2, 3, 512).half(), name), 0.5 + torch.rand(2, 3)
+    scaled = FORMATS[name].with_gains(matrix, gains)
+    assert relative_error(decode(scaled.expert(1)), decode(matrix.expert(1)) * gains[1, :, None]) < 2e-3
 
 
 @pytest.mark.parametrize("name", FLOAT_BLOCKS)

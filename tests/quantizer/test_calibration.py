@@ -1,5 +1,6 @@
 import copy
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,10 +11,19 @@ from tiny_models import packed_formats, tiny_model
 import packweight as pw
 from packweight.checkpoints.gguf.importance import read_importance
 from packweight.checkpoints.source import open_checkpoint
-from packweight.quantizer.calibration import moments
+from packweight.formats.decode import decode
+from packweight.formats.format import Choice
+from packweight.formats.registry import FORMATS
+from packweight.quantizer import inventory
+from packweight.quantizer.calibration import distillation, moments
 from packweight.quantizer.calibration.calibrator import calibrating_model
 from packweight.quantizer.calibration.request import Request
 from packweight.quantizer.convert import quantize_checkpoint
+from packweight.quantizer.encoding import encoded
+from packweight.quantizer.losses import measured_losses
+from packweight.quantizer.output_feedback import OutputFeedback
+from packweight.quantizer.plan import make_plan
+from packweight.quantizer.recipes import parse_recipe
 from packweight.quantizer.size import block_bits_per_weight
 
 TEXT, OTHER_TEXT = torch.randint(3, 96, (2, 20, 32), generator=torch.Generator().manual_seed(0))
@@ -66,29 +76,123 @@ def test_sampled_text_brings_a_checkpoint_closer(model_type, format, output, tmp
 
 def test_moments_are_those_of_the_inputs_and_shared_with_them(monkeypatch):
     monkeypatch.setattr(moments, "_BATCH_TOKENS", 200)
+    monkeypatch.setattr(moments, "_SHRINKAGE", 0)
+    monkeypatch.setattr(moments, "_token_weights", lambda input, _: torch.ones(len(input["values"])))
     model, seen = tiny_model("llama", intermediate_size=800, **SHORT), []
     layer = "model.layers.0.mlp.{}_proj.weight"
-    model.model.layers[0].mlp.down_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0].flatten(0, 1)))
+    model.model.layers[0].mlp.down_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0].detach()[0]))
     with calibrating_model(model, Request.of(TEXT), None) as calibrator:
-        calibrator.measure(sensitivities=False)
         assert calibrator.moments(layer.format("gate")) is calibrator.moments(layer.format("up"))
         spans = calibrator.moments(layer.format("down")).spans
-        assert len(seen) == 3
-        for span, inputs in zip(spans, torch.cat(seen).split(512, dim=1), strict=True):
+        for span, inputs in zip(spans, torch.cat(seen).bfloat16().float().split(512, dim=1), strict=True):
             assert relative_error(span, inputs.T @ inputs) < 1e-5
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
-def test_probes_predict_what_noise_in_a_layer_costs(model_type):
-    model = tiny_model(model_type, num_hidden_layers=2, **SHORT)
+@pytest.mark.parametrize(("model_type", "tied"), [("llama", False), ("llama", True), ("mixtral", False)])
+def test_the_moments_predict_what_a_format_costs_each_weight(model_type, tied):
+    model, choice = (
+        tiny_model(model_type, num_hidden_layers=2, tie_word_embeddings=tied, **SHORT),
+        Choice(FORMATS["q4_0"], {}),
+    )
+    plan = make_plan(inventory.of_model(model, choice.format), parse_recipe("q4_0"), {})
     with calibrating_model(model, Request.of(TEXT), None) as calibrator:
-        calibrator.measure(sensitivities=True)
-        for name in [name for name, _ in model.named_parameters() if ".1.mlp" in name and "_proj" in name]:
-            probe, noisy = calibrator.probe(name), copy.deepcopy(model)
-            weight = noisy.get_parameter(name).data
-            weight += 0.05 * torch.randn_like(weight) * weight.square().mean(-1, keepdim=True).sqrt()
-            predicted = probe.costs @ probe.inputs.float().square().mean(dim=1) * 0.05**2
-            assert 0.6 < predicted / divergence(noisy, model) < 1.6
+        for name, weight in plan.inventory.weights.items():
+            # Tokens are taken as independent, which they are not where random attention averages them all.
+            if ".0." in name or "self_attn" in name:
+                continue
+            values, changed = model.get_parameter(name).detach(), copy.deepcopy(model)
+            (loss,) = measured_losses(weight, values, [choice], 4.5, calibrator)
+            ((_, packed),) = encoded([(name, values)], replace(plan, choices={name: choice}), calibrator)
+            changed.get_parameter(name).data = packed.dequantize()
+            assert 0.5 < loss / (2 * TEXT.numel()) / divergence(changed, model) < 1.6, name
+
+
+def test_a_huge_input_that_matters_is_preserved_and_costs_the_others_little():
+    """As at an attention sink, one token has a few inputs that are hundreds of times the usual size."""
+    x, weight = torch.randn(2048, 32) @ torch.randn(32, 256) / 6 + torch.randn(2048, 256) / 3, torch.randn(32, 256)
+    sink = torch.randn(256).index_fill(0, torch.tensor([3, 90, 91, 200]), 2000.0)
+
+    def errors(rows):
+        gradient = {"name": "w", "squares": torch.ones(len(rows)), "outputs": torch.ones(1, 32, 1, 1)}
+        seen = {
+            "values": rows.clone(),
+            "is_common": False,
+            "counts": torch.tensor([len(rows)]),
+            "squares": torch.ones(1, 256),
+        }
+        entry = moments._entry([seen | {"gradients": [gradient]}], None, 1, torch.device("cpu"))
+        error = pw.quantize(weight, "q4_k", calibration=moments.input_moments(entry)).dequantize() - weight
+        return (error @ sink).norm(), (error @ x.T).norm()
+
+    (unseen, usual), (seen, disturbed) = errors(x), errors(torch.cat([x, sink.expand(8, -1)]))
+    assert seen < 0.25 * unseen
+    assert disturbed < 1.3 * usual
+
+
+def test_rows_make_up_for_the_errors_of_those_that_matter_more():
+    weight, gradients = torch.randn(200, 256), torch.randn(1000, 8) @ torch.randn(8, 200) + 1.5 * torch.randn(1000, 200)
+    spans = torch.nn.functional.pad(gradients, (0, 56)).view(-1, 2, 128).transpose(0, 1)
+    feedback, encode = OutputFeedback(spans.mT @ spans, weight), FORMATS["q4_0"].encode
+    plain, related = (decode(matrix) - weight for matrix in (encode(weight), feedback.round(encode)))
+    loss = (gradients @ related).square().sum()
+    assert loss < 0.5 * (gradients @ plain).square().sum()
+    assert 0.6 < feedback.costs() @ plain.square().sum(dim=1) / loss < 1.6
+
+
+def test_the_embedding_and_the_head_get_the_bits_that_they_need():
+    model = tiny_model("llama", hidden_size=256, intermediate_size=256, **SHORT)
+    model.model.layers[0].mlp.down_proj.weight.data *= 100  # which drowns the embedding's own share of the stream
+    coarse, fine = (
+        packed_formats(pw.quantize_model(copy.deepcopy(model), "gguf", bits=bits, **FEW)) for bits in (2.5, 7)
+    )
+    assert coarse["lm_head.weight"] not in ("q6_k", "q8_0")
+    assert fine["lm_head.weight"] in ("q6_k", "q8_0")
+
+
+@pytest.mark.parametrize(("model_type", "format"), [("gpt2", "higgs2"), ("mixtral", "higgs2"), ("llama", "exl2")])
+def test_distilling_brings_a_live_model_closer_still(model_type, format):
+    model, ids = tiny_model(model_type, **SHORT), torch.randint(3, 96, (40, 32))
+    options = {"calibration": ids} | ({"bits": 3} if format == "exl2" else {})
+    copies = [copy.deepcopy(model) for _ in range(2)]
+    with torch.inference_mode():
+        normal, best = (
+            pw.quantize_model(each, format, effort=effort, **options)
+            for each, effort in zip(copies, ("normal", "best"), strict=True)
+        )
+    assert all(parameter.grad is None for parameter in best.parameters())
+    assert divergence(best, model) < 0.98 * divergence(normal, model)
+
+
+def test_a_distilled_file_is_closer_and_an_interrupted_run_writes_it_too(tmp_path):
+    model = saved(tmp_path, hidden_size=256, intermediate_size=256)
+    steps = []
+
+    def run(name, effort, stop=None):
+        def report(stage, done, total):
+            steps.extend([done] * (stage == "distilling"))
+            if stage == "distilling" and done == stop:
+                raise KeyboardInterrupt
+
+        options = {"calibration": TEXT, "statistics": tmp_path / "kept", "effort": effort, "report": report}
+        return quantize_checkpoint(tmp_path / "source", tmp_path / name, "iq2_xs", **options)
+
+    normal, best = run("normal.gguf", "normal"), run("best.gguf", "best")
+    assert divergence(pw.from_pretrained(best), model) < 0.98 * divergence(pw.from_pretrained(normal), model)
+    with pytest.raises(KeyboardInterrupt):
+        run("resumed.gguf", "best", stop=9)
+    steps.clear()
+    assert file_bytes(run("resumed.gguf", "best")) == file_bytes(best)
+    assert steps[0] == 9
+
+
+def test_gains_that_do_harm_are_dropped(monkeypatch):
+    monkeypatch.setattr(distillation, "_RATE", 100)
+    model = tiny_model("llama", **SHORT)
+    normal, best = (
+        pw.quantize_model(copy.deepcopy(model), "higgs2", calibration=TEXT, effort=effort)
+        for effort in ("normal", "best")
+    )
+    assert divergence(best, normal) == 0
 
 
 @pytest.mark.parametrize(("format", "bits"), [("gguf", 4.9), ("higgs", 6.6), ("exl2", 4.25)])
@@ -142,13 +246,13 @@ def test_an_interrupted_run_resumes_and_writes_the_same_bytes(format, output, tm
     expected = file_bytes(run())
     (tmp_path / output).rename(tmp_path / "first")
     finished = set()
-    for stage in ("making", "sampling", "measuring inputs", "measuring sensitivities", "choosing", "quantizing"):
+    for stage in ("making", "sampling", "calibrating", "choosing", "quantizing"):
         with pytest.raises(KeyboardInterrupt):
             run(stage)
         assert not (tmp_path / output).exists()
-        assert not finished & {"sampling text", "measuring inputs"} & set(dict(steps))
+        assert not finished & {"sampling text", "calibrating"} & set(dict(steps))
         finished |= set(dict(steps)) - {steps[-1][0]}
-    monkeypatch.setattr("packweight.quantizer.budget._measured_losses", lambda *_: pytest.fail("measured again"))
+    monkeypatch.setattr("packweight.quantizer.losses._relative_error", lambda *_: pytest.fail("measured again"))
     assert file_bytes(run()) == expected
     assert {path.name for path in tmp_path.iterdir()} == {"source", "first", output}
 
@@ -160,7 +264,7 @@ def test_kept_statistics_serve_another_format_but_no_other_model_or_seed(tmp_pat
         stages = set()
         options |= {"statistics": tmp_path / "kept", "force": True, "report": lambda stage, *_: stages.add(stage)}
         quantize_checkpoint(tmp_path / "source", tmp_path / "x.gguf", format, calibration="self", **FEW, **options)
-        return "measuring inputs" in stages
+        return "calibrating" in stages
 
     assert measures("q4_0")
     assert not measures("q5_0")

@@ -18,7 +18,7 @@ def totals(options):
 def test_no_combination_does_better(items, spare):
     capacity = sum(min(options)[0] for options in items) + spare
     sizes, losses = ([[option[field] for option in options] for options in items] for field in (0, 1))
-    size, loss = totals([options[i] for options, i in zip(items, solve(sizes, losses, capacity), strict=True)])
+    size, loss = totals([options[i] for options, i in zip(items, solve(sizes, losses, capacity).choices, strict=True)])
     assert size <= capacity
     assert loss == pytest.approx(min(loss for size, loss in map(totals, itertools.product(*items)) if size <= capacity))
 
@@ -31,5 +31,5 @@ def test_a_problem_of_a_large_models_size_matches_the_table_over_all_sizes():
     best = np.zeros(capacity + 1)
     for size, loss in zip(sizes, losses, strict=True):
         best = np.min([np.r_[np.full(n, np.inf), best[:-n] + cost] for n, cost in zip(size, loss, strict=True)], axis=0)
-    choices = solve([size << 20 for size in sizes], losses, capacity << 20)
+    choices = solve([size << 20 for size in sizes], losses, capacity << 20).choices
     assert sum(loss[choice] for loss, choice in zip(losses, choices, strict=True)) == pytest.approx(best[-1])

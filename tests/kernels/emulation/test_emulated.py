@@ -25,7 +25,7 @@ _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 TARGETS = {
     "neon": (
         "neon",
-        ["aarch64-linux-gnu-g++", "-O2", "-march=armv8.2-a+dotprod", "-static"],
+        ["aarch64-linux-gnu-g++", "-O1", "-march=armv8.2-a+dotprod", "-static"],
         ["qemu-aarch64", "-cpu", "max"],
         "g++-aarch64-linux-gnu and qemu-user",
     ),

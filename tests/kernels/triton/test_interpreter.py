@@ -11,6 +11,8 @@ pytest.importorskip("triton")
 
 KERNELS = Path(__file__).with_name("test_against_reference.py")
 EXECUTOR = Path(__file__).parents[2] / "engine" / "test_gpu_executor.py"
+# Between them, these families have every kind of layer.
+SAMPLE = "llama or gpt_oss or gemma3n or gemma4 or qwen3_next or lfm2_moe or granitemoehybrid or deepseek_v3 or qwen3_vl_text"
 
 
 @pytest.mark.parametrize(
@@ -18,10 +20,11 @@ EXECUTOR = Path(__file__).parents[2] / "engine" / "test_gpu_executor.py"
     [
         (KERNELS, "test_decoder"),
         (KERNELS, "not test_decoder"),
-        (EXECUTOR, "test_every_family"),
+        (EXECUTOR, f"test_every_family and ({SAMPLE})"),
+        pytest.param(EXECUTOR, f"test_every_family and not ({SAMPLE})", marks=pytest.mark.peers),
         (EXECUTOR, "not test_every_family and not on_a_device"),
     ],
-    ids=lambda value: getattr(value, "stem", value),
+    ids=["decoders", "loops", "some families", "other families", "executor"],
 )
 def test_in_the_interpreter(file, selection):
     result = subprocess.run(
