@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from support import DATA
 
+from packweight.cli.plot import plot_divergence
 from packweight.quantizer import evaluation
 
 TEXT = "The weights stay packed, and the kernels multiply with them as they are. " * 2
@@ -57,6 +58,20 @@ def test_without_a_reference_there_is_only_perplexity(run, tiny, text):
     figures = json.loads(run("eval", tiny.path, "--text", text, "--tokens", 0, "--json").out)
     assert (figures["tokens"], figures["kl"], figures["top1"]) == (len(TEXT) - 1, None, None)
     assert f"{figures['perplexity']:.3f} ± " in run("eval", tiny.path, "--text", text).out
+
+
+def test_labels_in_the_plot_do_not_overlap(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    sizes = [(700, 0.1)] * 4 + [(705, 0.101), (600, 0.4), (940, 0.02)]
+    plot_divergence(
+        [{"source": "a-long-name.gguf", "bytes": mb * 1e6, "kl": kl, "kl_stderr": 0.001} for mb, kl in sizes], tmp_path
+    )
+    figures[0].draw_without_rendering()
+    boxes = [label.get_window_extent() for label in figures[0].axes[0].texts]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * len(sizes)
 
 
 def test_each_window_starts_with_the_first_token_of_a_model_that_has_one():
