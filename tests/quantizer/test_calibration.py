@@ -220,6 +220,58 @@ def test_the_experts_of_a_checkpoint_keep_to_the_budget(format, bits, tmp_path, 
     assert any("only packweight reads" in str(warning.message) for warning in recwarn) == (format == "higgs")
 
 
+def test_layers_that_cannot_be_small_leave_less_to_the_others():
+    model = torch.nn.Sequential(torch.nn.Linear(96, 88), torch.nn.Linear(256, 8))  # 4.5 bits at least, and 2.06
+    pw.quantize_model(model, "gguf", bits=4.03, calibration="none")
+    assert packed_formats(model) == {"0.weight": "iq4_nl", "1.weight": "iq2_xxs"}
+
+
+@pytest.mark.parametrize("size", [0, 1000])
+def test_the_least_size_that_a_refusal_names_is_enough(size, tmp_path):
+    saved(tmp_path, vocab_size=4000)
+    arguments = tmp_path / "source", tmp_path / "x.gguf", "gguf"
+    with pytest.raises(pw.PackweightError, match="takes at least") as raised:
+        quantize_checkpoint(*arguments, size=size, calibration="none")
+    least = round(1e6 * float(str(raised.value).split()[5]))
+    assert least - 20_000 < quantize_checkpoint(*arguments, size=least, calibration="none").stat().st_size <= least
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.filterwarnings("ignore:.*already packed")
+def test_a_model_that_was_made_in_inference_mode_calibrates(is_packed):
+    model = tiny_model("llama", tie_word_embeddings=True, **SHORT)
+    model = pw.quantize_model(model, "q8_0") if is_packed else model
+    with torch.inference_mode():
+        twin = copy.deepcopy(model)
+    for each in (model, twin):
+        pw.quantize_model(each, "higgs3", calibration=TEXT, calibration_tokens=64)
+    assert twin.lm_head.weight is twin.model.embed_tokens.weight
+    assert divergence(twin, model) == 0
+
+
+def test_distilling_leaves_the_norms_that_are_skipped():
+    model = tiny_model("llama", **SHORT)
+    pw.quantize_model(model, "higgs2", skip="model.norm", calibration=TEXT, effort="best")
+    assert model.model.norm.weight.eq(1).all()
+    assert not model.model.layers[0].input_layernorm.weight.eq(1).all()
+
+
+def test_statistics_of_weights_that_hold_multipliers_are_kept_apart(tmp_path):
+    source, kept = DATA / "gguf" / "converted" / "falcon_h1.gguf", tmp_path / "kept"
+    for output, format in (("x.gguf", "q8_0"), ("x", "higgs4")):
+        quantize_checkpoint(
+            source, tmp_path / output, format, calibration=TEXT[:1] % 48, calibration_tokens=32, statistics=kept
+        )
+    assert len(list(kept.glob("*/moments.pt"))) == 2
+
+
+def test_calibration_leaves_the_dtype_of_what_stays_dense(tmp_path):
+    saved(tmp_path).bfloat16().save_pretrained(tmp_path / "source")
+    source = quantize_checkpoint(tmp_path / "source", tmp_path / "source.gguf", "q8_0")
+    output = quantize_checkpoint(source, tmp_path / "x", "higgs4", calibration=TEXT[:1], calibration_tokens=32)
+    assert open_checkpoint(output).tensors["model.embed_tokens.weight"].format == "bf16"
+
+
 def test_a_module_that_reads_no_text_shares_its_budget_by_size():
     model = torch.nn.Sequential(torch.nn.Linear(256, 8), torch.nn.Linear(256, 512))
     with pytest.warns(UserWarning, match="all layers count alike"):

@@ -22,6 +22,11 @@ def test_each_form_of_record_gives_its_text_or_chat(tmp_path, encoding, repeats)
     assert all(document in ("東京", CHAT) for document in documents)
 
 
+def test_half_of_a_surrogate_pair_is_replaced(tmp_path):
+    (path := tmp_path / "x.jsonl").write_text(r'{"text": "whole \ud83d\ude42, cut \ud83d"}')
+    assert read_documents(path, 4, 1000) == ["whole 🙂, cut ?"]
+
+
 @pytest.mark.parametrize("line", ['{"text": 3}', '{"prompt": "a"}', '{"messages": [{"role": "user"}]}', "[", "[]", "7"])
 def test_a_line_that_is_neither_is_shown(tmp_path, line):
     (path := tmp_path / "x.jsonl").write_text(f'"fine"\n{line}\n')

@@ -1,5 +1,6 @@
 """Chooses each layer's format to fit a budget of bits or of bytes. With each choice priced, that is a knapsack."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,7 +16,7 @@ from packweight.quantizer.plan import Plan
 from packweight.quantizer.progress import Report
 
 # The loss is linear only in small errors, so no layer falls further than this below the budget unless it must.
-_LARGEST_SHORTFALL = 1.6
+_LARGEST_SHORTFALL, _LEVEL_STEP = 1.6, 0.1
 # A type that is slow to decode has to be this much better than a fast one.
 _SLOW_HANDICAP = 1.05
 
@@ -26,45 +27,52 @@ def fit_budget(
     """The plan, revised if its recipe has a budget. Runs calibration if it has not run yet.
 
     `others` are the bytes of the output beside the planned weights. Without calibration, all layers count as equally
-    sensitive, and the embedding and the head keep their types.
+    sensitive, and the embedding and the head keep their types, unless the size has no room for those.
     """
     recipe, weights = plan.recipe, plan.inventory.weights
     options = {name: choice.options for name, choice in plan.choices.items()}
     # A format that takes any size is best left equal in all layers, unless calibration tells them apart.
     takes_any_size = recipe.format.budget == recipe.name and not any("recipe" in each for each in options.values())
-    if not recipe.is_budget and not (takes_any_size and (calibrator or recipe.size)):
+    if not recipe.is_budget and not (takes_any_size and (calibrator or recipe.size is not None)):
         return plan
     layers = [name for name in options if not weights[name].is_end]
     if recipe.format.in_gguf:  # a file will hold these too
         layers += [name for name in plan.misfits if not weights[name].is_end]
-    has_free_ends = calibrator is not None and recipe.format.in_gguf
-    ends = [name for name in options if has_free_ends and weights[name].kind in ("head", "embedding")]
+    ends = [name for name in options if recipe.format.in_gguf and weights[name].is_end]
+    ends = [name for name in ends if not calibrator or weights[name].kind in ("head", "embedding")]  # those it prices
     shapes = {name: weights[name].shape for name in (*layers, *ends)}
     candidates = {
         name: _by_size(recipe.format.candidates(shapes[name], options.get(name, {})), shapes[name]) for name in shapes
     }
 
-    if recipe.size:
-        fixed = others + replace(plan, choices={k: v for k, v in plan.choices.items() if k not in shapes}).nbytes
-        capacity, counted = recipe.size - fixed, list(shapes)
-        if (least := fixed + _least_bytes(candidates, shapes)) > recipe.size:
-            raise PackweightError(f"this model takes at least {math.ceil(least / 1e4) / 100} MB in {recipe.name}")
-        bits = 8 * capacity / max(sum(map(math.prod, shapes.values())), 1)
+    if recipe.size is None:
+        bits, counted = recipe.bits or DEFAULT_BITS, {name: shapes[name] for name in layers}
+        capacity = _capacity(recipe.name, bits, candidates, counted)
+        shapes = shapes if calibrator else counted
     else:
-        bits, counted = recipe.bits or DEFAULT_BITS, layers
-        capacity = _capacity(recipe.name, bits, candidates, {name: shapes[name] for name in layers})
-    candidates = {name: _near(candidates[name], bits, shapes[name]) for name in shapes}
+        capacity = recipe.size - others - plan.without(shapes).nbytes
+        if (least := recipe.size - capacity + _least_bytes(candidates, shapes)) > recipe.size:
+            raise PackweightError(f"this model takes at least {math.ceil(least / 1e4) / 100} MB in {recipe.name}")
+        counted, left = {name: shapes[name] for name in layers}, recipe.size - others - plan.without(layers).nbytes
+        if calibrator or left < _least_bytes(candidates, counted):
+            counted = shapes
+        else:
+            capacity, shapes = left, counted
+        bits = 8 * capacity / max(sum(map(math.prod, shapes.values())), 1)
+    unreached = {name for name in shapes if calibrator and calibrator.outputs(name) is None}
 
-    losses = _losses(plan, tensors, candidates, bits, calibrator, report)
-    # A layer that the text does not reach, such as a vision tower's, gets the average.
-    for name in [name for name in shapes if losses[name] is None]:
-        candidates[name], losses[name] = [candidates[name][_last_within(candidates[name], bits, shapes[name])]], [0]
+    # Layers that cannot be as small as the average leave less to the others.
+    levels = (
+        {name: _near(candidates[name], level, shapes[name], name in unreached) for name in shapes}
+        for level in itertools.count(bits, -_LEVEL_STEP)
+    )
+    candidates = next(near for near in levels if _least_bytes(near, counted) <= capacity)
+    losses = _losses(plan, tensors, candidates, bits, calibrator, report) | {name: [0] for name in unreached}
     sizes = {name: [_nbytes(choice, shapes[name]) for choice in candidates[name]] for name in shapes}
-    capacity = max(capacity, sum(sizes[name][0] for name in counted))
     solution = knapsack.solve([sizes[name] for name in counted], [losses[name] for name in counted], capacity)
     picks = dict(zip(counted, solution.choices, strict=True))
     # Outside the budget, the embedding and the head buy quality at the same price as the layers.
-    picks |= {name: knapsack.cheapest(sizes[name], losses[name], solution.price) for name in ends if name not in picks}
+    picks |= {name: knapsack.cheapest(sizes[name], losses[name], solution.price) for name in shapes.keys() - picks}
     return replace(
         plan, choices=plan.choices | {name: candidates[name][picks[name]] for name in options if name in picks}
     )
@@ -78,8 +86,6 @@ def _losses(
     calibrator: Sensitivities | None,
     report: Report,
 ) -> dict[str, Any]:
-    if calibrator:
-        calibrator.measure()
     losses: dict[str, Any] = {}
     for stored, tensor in tensors():
         if (weight := plan.inventory.by_name.get(stored)) is None or (name := weight.name) not in candidates:
@@ -116,7 +122,10 @@ def _by_size(candidates: list[Choice], shape: Shape) -> list[Choice]:
     return sorted(candidates, key=lambda choice: _nbytes(choice, shape))
 
 
-def _near(candidates: list[Choice], bits: float, shape: Shape) -> list[Choice]:
+def _near(candidates: list[Choice], bits: float, shape: Shape, is_unreached: bool) -> list[Choice]:
+    """A layer that the text does not reach, such as a vision tower's, gets the average."""
+    if is_unreached:
+        return [candidates[_last_within(candidates, bits, shape)]]
     too_small = sum(choice.bits(shape) < bits - _LARGEST_SHORTFALL for choice in candidates)
     return candidates[min(too_small, _last_within(candidates, bits, shape)) :]
 

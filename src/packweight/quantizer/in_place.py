@@ -67,15 +67,15 @@ def quantize_model(
             parameter = nn.Parameter(cast(PackedTensor, packed).tiled(), requires_grad=False)
             assign(model, dict.fromkeys(plan.inventory.weights[name].names, parameter))
         if calibrator and calibrator.distils(plan):
-            _distil(model, plan, calibrator)
+            _distil(model, plan, skipped, calibrator)
     return model
 
 
-def _distil(model: nn.Module, plan: Plan, calibrator: Any) -> None:
+def _distil(model: nn.Module, plan: Plan, skipped: set[str], calibrator: Any) -> None:
     from packweight.quantizer.calibration.distillation import with_gains
 
     equip(model)
-    gains = calibrator.distil(plan, lambda: model)
+    gains = calibrator.distil(plan, lambda: model, skipped)
     for names in tied_groups(model):
         if name := next(filter(gains.__contains__, names), None):
             old = model.get_parameter(name)

@@ -26,8 +26,6 @@ _MOST_MEASURED_BITS = 5
 class Sensitivities(Statistics, Protocol):
     store: Any
 
-    def measure(self) -> None: ...
-
 
 def plain_losses(weight: Weight, tensor: Tensor, candidates: list[Choice], bits: float) -> list[float]:
     """Each candidate's relative squared error."""

@@ -31,11 +31,9 @@ class Recipe:
 
     def for_values(self, count: int) -> "Recipe":
         """A size says which mix to start from only once the model is known."""
-        return (
-            replace(self, fixed=_start(self.name, 8 * self.size / max(count, 1)))
-            if self.size and self.is_budget
-            else self
-        )
+        if self.size is None or not self.is_budget:
+            return self
+        return replace(self, fixed=_start(self.name, 8 * self.size / max(count, 1)))
 
     @property
     def format(self) -> Format:

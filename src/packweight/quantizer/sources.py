@@ -89,6 +89,7 @@ class ModelSource(Source):
     """Its tensors make the whole model, each tied one once, so that nothing is written that would not load."""
 
     tokenizer: Any = None  # one that takes the place of the checkpoint's
+    is_folded = False  # its weights hold the config's multipliers
 
     def __init__(self, checkpoint: Checkpoint, stored: "StoredModel | None" = None) -> None:
         from packweight.models.pretrained import open_model
@@ -124,7 +125,7 @@ class ModelSource(Source):
                 scaled = scale.write(values, form.config)
                 yield name, tensor if scaled is values else scaled
 
-        self.stored = replace(stored, config=deepcopy(stored.config), tensors=tensors)
+        self.stored, self.is_folded = replace(stored, config=deepcopy(stored.config), tensors=tensors), True
         for config in (self.stored.config, self.model.config):
             form.architecture.drop_multipliers(config)
 

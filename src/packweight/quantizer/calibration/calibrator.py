@@ -4,13 +4,13 @@ import functools
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from packweight import upstream
 from packweight.checkpoints.gguf.importance import write_importance
@@ -20,6 +20,7 @@ from packweight.formats.feedback import Calibration
 from packweight.formats.format import Choice
 from packweight.formats.registry import FORMATS
 from packweight.models.origin import origin_of
+from packweight.models.placer import assign
 from packweight.quantizer import inventory
 from packweight.quantizer.calibration.distillation import Example, Gains, distil, is_worth_distilling
 from packweight.quantizer.calibration.draft import load_draft
@@ -27,7 +28,7 @@ from packweight.quantizer.calibration.moments import gather_moments, input_momen
 from packweight.quantizer.calibration.request import Request
 from packweight.quantizer.calibration.samples import given_windows, sampled_windows
 from packweight.quantizer.calibration.store import Store
-from packweight.quantizer.layers import inner_model
+from packweight.quantizer.layers import inner_model, owner, tied_groups
 from packweight.quantizer.plan import Plan
 from packweight.quantizer.progress import Report, silent
 from packweight.quantizer.sources import ModelSource
@@ -96,12 +97,12 @@ class Calibrator:
     def distils(self, plan: Plan) -> bool:
         return self.request.effort.distils and is_worth_distilling(plan)
 
-    def distil(self, plan: Plan, quantized: Callable[[], Any]) -> Gains:
-        """`quantized` gives the model as `plan` packs it."""
+    def distil(self, plan: Plan, quantized: Callable[[], Any], skipped: Collection[str] = ()) -> Gains:
+        """`quantized` gives the model as `plan` packs it. The parameters in `skipped` get no gains."""
         store, key = self.store, f"packed.{_digest(plan.choices)}.gains"
         with _outside_callers_modes():
             examples = [Example(ids, store[f"predictions.{index}"]) for index, ids in enumerate(store["windows"])]
-            return distil(quantized(), plan, examples, store, key, self._report)
+            return distil(quantized(), plan, skipped, examples, store, key, self._report)
 
     def save_importance(self, output: Output) -> None:
         """Writes the importance matrix as llama.cpp does."""
@@ -141,9 +142,21 @@ def _tokenizer(model: Any, given: Any) -> Any:
     return tokenizer
 
 
+def _leave_inference_mode(model: nn.Module) -> None:
+    """No gradient goes back through tensors that were made in inference mode, so copies take their places."""
+    with _outside_callers_modes():
+        for names in tied_groups(model):
+            if (old := model.get_parameter(names[0])).is_inference():
+                assign(model, dict.fromkeys(names, nn.Parameter(old.clone(), old.requires_grad)))
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            if buffer.is_inference():
+                setattr(*owner(model, name), buffer.clone())
+
+
 @contextmanager
 def calibrating_model(model: Any, request: Request, tokenizer: Any) -> Iterator[Calibrator]:
     """The model itself is measured, where it is, before any of its weights change."""
+    _leave_inference_mode(model)
     modes = {module: module.training for module in model.modules()}
     with tempfile.TemporaryDirectory(prefix="packweight-", ignore_cleanup_errors=True) as folder:
         try:
@@ -183,4 +196,5 @@ def _fingerprint(source: ModelSource, request: Request) -> str:
     files = (file.resolve() for file in source.files)
     stamps = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     ids = None if request.ids is None else request.ids.tolist()
-    return _digest((__version__, _LAYOUT, stamps, request.documents or ids, request.tokens, request.seed))
+    settings = request.documents or ids, request.tokens, request.seed
+    return _digest((__version__, _LAYOUT, stamps, *settings)) + "-folded" * source.is_folded

@@ -4,7 +4,7 @@ That is a gain for each row, which goes into its scales, and the norms' weights.
 needs the weights' own gradients and does hardly better on a few thousand tokens.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -39,12 +39,14 @@ def is_worth_distilling(plan: Plan) -> bool:
     return 0 < plan.block_bits < _MOST_BITS
 
 
-def distil(model: Any, plan: Plan, examples: list[Example], store: Store, key: str, report: Report) -> Gains:
+def distil(
+    model: Any, plan: Plan, skipped: Collection[str], examples: list[Example], store: Store, key: str, report: Report
+) -> Gains:
     """One pass over the examples. Each step is kept in the store under `key`. The model is left as it was."""
     weights = {name: weight for name, weight in plan.inventory.weights.items() if name in plan.choices}
     bits = {name: plan.choices[name].bits(weight.shape) for name, weight in weights.items() if not weight.is_end}
     weights = {name: weights[name] for name in bits if plan.choices[name].format.scales_rows}
-    norms = _norm_weights(model)
+    norms = {name: value for name, value in _norm_weights(model).items() if name not in skipped}
     shapes = {name: weight.shape[:-1] for name, weight in weights.items()} | {k: v.shape for k, v in norms.items()}
     if not shapes or len(examples) <= 2 * _HELD_OUT:
         return {}

@@ -61,7 +61,8 @@ def _lines_at(file: IO[bytes], places: list[int], size: int) -> Iterator[bytes]:
 
 def _document(line: str, path: Path) -> Document:
     try:
-        record = json.loads(line)
+        # An escape may name half of a surrogate pair, which no tokenizer takes.
+        record = json.loads(json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace"))
     except (ValueError, RecursionError):
         raise PackweightError(f"{path} is not JSON Lines, which has one whole value on each line: {line:.80}") from None
     match record:

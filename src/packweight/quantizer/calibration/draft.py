@@ -5,6 +5,8 @@ It runs twice as fast as the dense model, and its weights are mapped from disk, 
 
 import gc
 import math
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,7 +44,8 @@ def load_draft(source: ModelSource, store: Store, prefers_gpu: bool, report: Rep
 
 def build(source: ModelSource, tensors: Tensors, prefers_gpu: bool) -> Any:
     device = "cuda" if prefers_gpu and _fits_gpu(source) else "cpu"
-    return source.stored.build(torch.float32, device, tensors).requires_grad_(False)
+    stored = replace(source.stored, config=deepcopy(source.stored.config))  # building sets its dtype
+    return stored.build(torch.float32, device, tensors).requires_grad_(False)
 
 
 def _fits_gpu(source: ModelSource) -> bool:
