@@ -256,6 +256,7 @@ def test_distilling_leaves_the_norms_that_are_skipped():
     assert not model.model.layers[0].input_layernorm.weight.eq(1).all()
 
 
+@pytest.mark.filterwarnings("ignore:.*layers dense")
 def test_statistics_of_weights_that_hold_multipliers_are_kept_apart(tmp_path):
     source, kept = DATA / "gguf" / "converted" / "falcon_h1.gguf", tmp_path / "kept"
     for output, format in (("x.gguf", "q8_0"), ("x", "higgs4")):
@@ -265,6 +266,7 @@ def test_statistics_of_weights_that_hold_multipliers_are_kept_apart(tmp_path):
     assert len(list(kept.glob("*/moments.pt"))) == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*layers dense")
 def test_calibration_leaves_the_dtype_of_what_stays_dense(tmp_path):
     saved(tmp_path).bfloat16().save_pretrained(tmp_path / "source")
     source = quantize_checkpoint(tmp_path / "source", tmp_path / "source.gguf", "q8_0")

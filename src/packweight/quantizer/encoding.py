@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -107,7 +107,7 @@ def _pack(tensor: Tensor, weight: Weight, choice: Choice, outputs: Tensor | None
         packed = PackedTensor([_encode_slabs(matrix, Choice(format, options))], dtype=dtype)
     elif feedback := output_feedback(matrix, format, outputs):
         rounded = feedback.round(_alike(Choice(format, options), dtype))
-        packed = PackedTensor([rounded], dtype=dtype).to(matrix.device).tiled()
+        packed = cast(PackedTensor, PackedTensor([rounded], dtype=dtype).to(matrix.device)).tiled()
     else:
         packed = quantize_as(matrix, format, **options)
     restored: Any = weight.restore_order(packed) if weight.restore_order else packed

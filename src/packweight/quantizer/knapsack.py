@@ -16,7 +16,7 @@ class Solution(NamedTuple):
 
 def cheapest(sizes: ArrayLike, losses: ArrayLike, price: float) -> int:
     """An item's best option where size has this price."""
-    return int(np.lexsort((sizes, np.add(losses, np.multiply(sizes, price))))[0])
+    return int(np.lexsort((np.asarray(sizes), np.add(losses, np.multiply(sizes, price))))[0])
 
 
 def solve(sizes: Sequence[Sequence[int]], losses: Sequence[Sequence[float]], capacity: int) -> Solution:

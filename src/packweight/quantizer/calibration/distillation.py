@@ -74,7 +74,7 @@ def distil(
 
     order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(0), device="cpu").tolist()
     held_out, fitted = [examples[i] for i in order[:_HELD_OUT]], [examples[i] for i in order[_HELD_OUT:]]
-    state = store.remember(key, lambda: {"step": 0, "before": held_out_loss()})
+    state: dict[str, Any] = store.remember(key, lambda: {"step": 0, "before": held_out_loss()})
     if state["step"]:
         optimizer.load_state_dict(state["optimizer"])
         for name, gain in gains.items():

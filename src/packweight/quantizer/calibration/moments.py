@@ -79,7 +79,7 @@ def _entry(inputs: list[Input], earlier: Entry | None, batches: float, device: t
     else:
         values *= torch.cat([_token_weights(input, readers) for input in inputs]).sqrt().to(device)[:, None]
         experts = torch.cat([torch.repeat_interleave(input["counts"]) for input in inputs])
-        counts = sum(input["counts"] for input in inputs).tolist()  # type: ignore[attr-defined]
+        counts = torch.stack([input["counts"] for input in inputs]).sum(dim=0).tolist()
         values = values if len(counts) == 1 else values[experts.argsort(stable=True).to(device)]
         groups = list(values.split(counts))
     expected = batches * len(values) / len(groups)
