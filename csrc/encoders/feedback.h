@@ -15,6 +15,15 @@ class Corrected {
   const float* at(int column) const { return values_ + column; }
   const float* spread(int from, int to) const { return panel_.spread + from * kPanelValues + to; }
 
+  // Whether one column of a group counts as much as many others. Only the scale can bring a level close to its value,
+  // which may take a scale that suits the others badly.
+  bool has_heavy_column(int start, int size) const {
+    Floats total{}, heaviest{};
+    for (int at = start; at < start + size; at += kLanes)
+      total += load(panel_.weights + at), heaviest = max(load(panel_.weights + at), heaviest);
+    return peak(heaviest) * (size - 1) > kHeavy * (sum(total) - peak(heaviest));
+  }
+
   // `misses` are what each value was when its turn came, less what it was rounded to.
   template <int Size>
   void finish_group(int start, const float (&misses)[Size], const float (&rounded)[Size]) {
@@ -31,6 +40,8 @@ class Corrected {
   }
 
  private:
+  static constexpr float kHeavy = 12;
+
   const Panel& panel_;
   float values_[kPanelValues];
 };

@@ -21,11 +21,17 @@ struct LatticeFeedback : LatticeBlock<L> {
       const float middle = likely_scale(group) / (2 * d * L.unit);
       const int first = within_scales(middle - kScalesAtOnce / 2);
       Rounding best = best_of(group, first);
-      // A winner at either end hints at better scales beyond it.
-      const int side = (best.scale == first + kScalesAtOnce - 1) - (best.scale == first);
-      if (const int next = within_scales(first + side * kScalesAtOnce); next != first) {
+      const auto also = [&](int next) {
         const Rounding other = best_of(group, next);
         if (other.cost < best.cost) best = other;
+      };
+      // A winner at either end hints at better scales beyond it.
+      const int side = (best.scale == first + kScalesAtOnce - 1) - (best.scale == first);
+      if (values_.has_heavy_column(group * L.group, L.group)) {
+        for (int next = first - kScalesAtOnce; next > -kScalesAtOnce; next -= kScalesAtOnce) also(within_scales(next));
+        for (int next = first + kScalesAtOnce; next < 16; next += kScalesAtOnce) also(within_scales(next));
+      } else if (const int next = within_scales(first + side * kScalesAtOnce); next != first) {
+        also(next);
       }
       scales[group] = uint8_t(best.scale);
       __builtin_memcpy(points + group * kVectors, best.points, sizeof best.points);

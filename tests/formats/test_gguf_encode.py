@@ -103,6 +103,14 @@ def test_feedback_goes_by_the_values_that_the_bytes_hold(name):
     np.testing.assert_allclose(rounded, decoded, rtol=1e-6, atol=1e-30)
 
 
+@pytest.mark.parametrize("name", ["iq2_s", "iq3_xxs", "iq3_s"])
+def test_a_small_value_in_a_column_that_matters_most_gets_a_scale_that_fits_it(name):
+    weight, sizes = torch.randn(64, 256), torch.ones(256).index_fill(0, torch.tensor([77]), 100)
+    weight[:, 77] = 0.1 + 0.3 * torch.rand(64)
+    errors = (decoded_by_gguf(weight, name, calibration=sizes.diag()) - weight).square().mean(dim=0).sqrt()
+    assert errors[77] < 0.12 * errors[:64].mean()
+
+
 @each_type
 def test_unrelated_inputs_round_about_as_well_as_their_importance(name):
     weight, root = SOURCE[:8, :512], IMPORTANCE[:512].sqrt()
