@@ -128,8 +128,10 @@ struct Reading {
 
   // Calls visit(block, v, index of the group) for each group of one slice, and prefetch(part) for each of kParts.
   static PW_INLINE void for_each_group(const Block& block, auto prefetch, auto visit) {
-    PW_UNROLL for (int group = 0; group < kParts; ++group) prefetch(group),
-        visit(block, group * D::kShape.group, group);
+    PW_UNROLL for (int group = 0; group < kParts; ++group) {
+      prefetch(group);
+      visit(block, group * D::kShape.group, group);
+    }
   }
 };
 

@@ -79,9 +79,7 @@ def quantize_checkpoint(
     # The calibration's files outlast publishing, so that a run that fails even there can be taken up.
     with ExitStack() as kept_last, ExitStack() as stack:
         if dry_run:
-            path = (
-                Path(kept_last.enter_context(tempfile.TemporaryDirectory(prefix="packweight-"))) / path.resolve().name
-            )
+            path = Path(kept_last.enter_context(tempfile.TemporaryDirectory()), path.resolve().name)
         output = Output(path, wait=False) if to_gguf else FolderOutput(path, overwrite=force, wait=False)
         outputs = [output, *([Output(save_imatrix, wait=False)] if save_imatrix and not dry_run else [])]
         work = user_path(statistics or path.absolute().with_name(f"{path.absolute().name}.calibration.partial"))
@@ -145,24 +143,30 @@ def quantize_checkpoint(
         def packed(report: Report) -> Tensors:
             return encoded(prepared(source, source.tensors(report), plan, to_gguf), plan, calibrator)
 
-        tensors = packed(report)
-        if calibrator and isinstance(source, ModelSource):
-            from packweight.quantizer.calibration.distillation import with_gains
-            from packweight.quantizer.calibration.draft import build
-
+        if calibrator:
             calibrator.measure()
             if save_imatrix:
                 calibrator.save_importance(outputs[1])
-            if calibrator.distils(plan):
-                gains = calibrator.distil(plan, lambda: build(source, tensors, calibrator.request.effort.prefers_gpu))
-                is_wide = plan.inventory.in_llama_form  # there, norms are float32
-                tensors = ((name, with_gains(name, each, plan, gains, is_wide)) for name, each in packed(silent))
-        sink.write(tensors) if sink else ranks.help_first(tensors)
+        distils = calibrator and calibrator.distils(plan)
+        tensors = _distilled(packed, source, plan, calibrator, report) if distils else packed(report)
+        (sink.write if sink else ranks.help_first)(tensors)
         if size is not None and (written := sum(file.draft_size() for file in files)) > size:
             raise PackweightError(
                 f"{path} would take {written:,} bytes, since its layout cannot hold all layers packed; use gguf"
             )
     return path
+
+
+def _distilled(
+    packed: Callable[[Report], Tensors], source: Any, plan: Plan, calibrator: Any, report: Report
+) -> Tensors:
+    """The second pass over the tensors finds them packed already."""
+    from packweight.quantizer.calibration.distillation import with_gains
+    from packweight.quantizer.calibration.draft import build
+
+    gains = calibrator.distil(plan, lambda: build(source, packed(report), calibrator.request.effort.prefers_gpu))
+    widen = plan.inventory.in_llama_form  # there, norms are float32
+    return ((name, with_gains(name, tensor, plan, gains, widen)) for name, tensor in packed(silent))
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from packweight.formats.format import Choice, Format
 from packweight.quantizer.encoding import Statistics, dense, output_feedback
 from packweight.quantizer.inventory import Weight
 from packweight.quantizer.plan import STATISTICS
-from packweight.tensor.writes import quantize_as
+from packweight.tensor import PackedTensor
 
 _SAMPLE_ROWS = 32
 _SAMPLE_EXPERTS = 4
@@ -102,7 +102,7 @@ def _relative_error(rows: Tensor, moments: Moments | None, choice: Choice) -> fl
     """The mean over the rows, scaled to unit length. With `moments`, it is that of the outputs, after feedback."""
     options = {key: value for key, value in choice.options.items() if key not in STATISTICS}
     options |= {"calibration": moments} if moments and choice.format.takes_calibration else {}
-    errors = quantize_as(rows, choice.format, **options).dequantize() - rows
+    errors = PackedTensor([choice.format.encode(rows, **options)], dtype=rows.dtype).dequantize() - rows
     errors /= rows.norm(dim=1, keepdim=True).clamp(min=1e-30)
     if moments is None:
         return float(errors.square().sum()) / len(rows)
