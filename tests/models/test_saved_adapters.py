@@ -101,6 +101,7 @@ def test_a_16_bit_base_is_merged_in_float32_and_then_quantized(format, suffix, t
         assert ours["lm_head.weight"].dtype == torch.bfloat16
 
 
+@pytest.mark.usefixtures("exact")  # rounded activations would magnify the last bits in which the two merges differ
 def test_calibration_sees_the_merged_model(tmp_path):
     model = random_model("llama")
     model.save_pretrained(tmp_path / "base")

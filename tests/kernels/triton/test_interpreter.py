@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 KERNELS = Path(__file__).with_name("test_against_reference.py")
 EXECUTOR = Path(__file__).parents[2] / "engine" / "test_gpu_executor.py"
 # Between them, these families have every kind of layer.
-SAMPLE = "llama or gpt_oss or gemma3n or gemma4 or qwen3_next or lfm2_moe or granitemoehybrid or deepseek_v3 or qwen3_vl_text"
+SAMPLE = "llama or gpt_oss or gemma3n or gemma4 or qwen3_next or lfm2_moe or moehybrid or deepseek_v3 or qwen3_vl_text"
 
 
 @pytest.mark.parametrize(
