@@ -72,6 +72,7 @@ def test_labels_in_the_plot_do_not_overlap(tmp_path, monkeypatch):
     figures[0].draw_without_rendering()
     boxes = [label.get_window_extent() for label in figures[0].axes[0].texts]
     assert [box.count_overlaps(boxes) for box in boxes] == [1] * len(sizes)
+    assert all(figures[0].axes[0].bbox.containsx(x) for box in boxes for x in box.intervalx)
 
 
 def test_each_window_starts_with_the_first_token_of_a_model_that_has_one():

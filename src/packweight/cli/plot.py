@@ -48,13 +48,18 @@ def plot_divergence(rows: list[dict[str, Any]], path: Path) -> None:
 
 
 def _spread(labels: list[Any], axes: Any) -> None:
-    """Gives each label the nearest place beside its point that covers no point and no other label."""
+    """Gives each label the nearest place within the axes that covers no point and no other label."""
     from matplotlib.transforms import Bbox
 
     taken = [Bbox([axes.transData.transform(label.xy)] * 2).padded(_MARKER_PIXELS) for label in labels]
     for label in labels:
-        for height, side in itertools.product(sorted(range(-2 * len(labels), 2 * len(labels)), key=abs), (1, -1)):
+        # The first place comes again at the end, for a label that fits nowhere.
+        for height, side in [
+            *itertools.product(sorted(range(-2 * len(labels), 2 * len(labels)), key=abs), (1, -1)),
+            (0, 1),
+        ]:
             label.set(position=(_GAP_POINTS * side, _GAP_POINTS * height), ha="left" if side > 0 else "right")
-            if not label.get_window_extent().count_overlaps(taken):
+            box = label.get_window_extent()
+            if axes.bbox.x0 <= box.x0 and box.x1 <= axes.bbox.x1 and not box.count_overlaps(taken):
                 break
         taken.append(label.get_window_extent())
