@@ -22,7 +22,8 @@ _VOCABULARY = 288
 
 def write_stand_ins(folder):
     torch.manual_seed(0)
-    (folder / "text.txt").write_text(TEXT)
+    for name in ("first.txt", "text.txt"):
+        (folder / name).write_text(TEXT)
     tokenizer = _tokenizer()
     sizes = {"vocab_size": _VOCABULARY, "max_position_embeddings": 4096}
     llama = tiny_model("llama", hidden_size=256, intermediate_size=256, **sizes)  # one block of a K-quant
