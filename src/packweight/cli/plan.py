@@ -1,6 +1,5 @@
 """What `packweight quantize` says of its plan."""
 
-import math
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -13,9 +12,9 @@ if TYPE_CHECKING:
 def print_plan(plan: "Plan", nbytes: int) -> None:
     rows = []
     for name, choice in plan.choices.items():
-        weight = plan.inventory.weights[name]
-        bits, values = choice.bits(weight.shape), math.prod(weight.shape)
-        rows.append((name, choice.format.name, str(list(weight.shape)), size(bits * values / 8), f"{bits:.2f}"))
+        shape = plan.inventory.weights[name].shape
+        own = choice.format.nbytes(shape, choice.options)
+        rows.append((name, choice.format.name, str(list(shape)), size(own), f"{choice.bits(shape):.2f}"))
     rows.append(("all else", "", "", size(nbytes - plan.nbytes), ""))
     print_table(("weight", "format", "shape", "size", "bits"), rows, text_columns=3)
     print()

@@ -105,8 +105,12 @@ def quantize(
                 report=report if ranks.is_first() else silent,
                 **hub,
             )
-        print_plan(*plans[0]) if dry_run else _describe(written)
-        print_fallbacks(plans[0][0])
+        ((plan, nbytes),) = plans
+        if dry_run:
+            print_plan(plan, nbytes)
+        else:
+            _describe(written)
+        print_fallbacks(plan)
         if identity_of([tower]) != before:
             note(f"wrote {mmproj_beside(written)}, with the vision tower")
 

@@ -89,8 +89,9 @@ def _encode(tensor: Tensor, weight: Weight, choice: Choice, statistics: Statisti
 
 def output_feedback(matrix: Tensor, format: Format, outputs: Tensor | None) -> OutputFeedback | None:
     """None unless calibration has related the rows, and the format can round them apart."""
-    is_possible = outputs is not None and outputs.shape[-1] > 1 and format.has_independent_rows
-    return OutputFeedback(outputs[0], matrix) if outputs is not None and is_possible else None
+    if outputs is None or outputs.shape[-1] == 1 or not format.has_independent_rows:
+        return None
+    return OutputFeedback(outputs[0], matrix)
 
 
 def _pack(tensor: Tensor, weight: Weight, choice: Choice, outputs: Tensor | None = None) -> PackedTensor:
