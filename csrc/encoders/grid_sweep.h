@@ -1,11 +1,11 @@
-// Finds nearest points of an IQ2 or IQ3 grid in 16-bit integers, with each point's number in the low bits of its cost.
+// Finds nearest points among all of an IQ2 or IQ3 grid, with each point's number in the low bits of its cost.
 #pragma once
 
-#include "encoders/lanes.h"
+#include "encoders/grid_query.h"
 
 namespace packweight::ENCODER_ISA {
 
-inline constexpr int kNumberBits = 7, kScalesAtOnce = 4;
+inline constexpr int kNumberBits = 7;
 
 template <int Dimensions, int Points>
 class GridSweep {
@@ -20,57 +20,53 @@ class GridSweep {
         const int size = int(grid[i * Points + point]);
         sizes_[point / kLanes][i / 2][point % kLanes] |= size << (kNumberBits + i % 2 * 16);
         squares_[point / kLanes][i / 2][point % kLanes] |= size * size << i % 2 * 16;
-        points[point][i] = float(size);
-        largest = points[point][i] > largest ? points[point][i] : largest;
+        points_[point][i] = float(size);
+        largest = points_[point][i] > largest ? points_[point][i] : largest;
       }
     }
   }
 
-  // For the lanes from `first` on of each vector of sizes.
-  void nearest(const Floats (&sizes)[kScalesAtOnce], Floats weights, int first, int (&found)[kScalesAtOnce]) const {
-    float heaviest = 0;
-    for (int i = first; i < first + Dimensions; ++i) heaviest = weights[i] > heaviest ? weights[i] : heaviest;
-    const float most = 32767 / (2 * kBeyond * largest) - 1;
-    const Floats whole_weights = round_within(weights * (most / heaviest), 1, most + 1);
-    Ints paired_weights[kPairs], pulls[kScalesAtOnce][kPairs], least[kScalesAtOnce];
-    in_pairs(whole_weights, first, paired_weights);
-    for (int k = 0; k < kScalesAtOnce; ++k) {
-      const Floats within = min(max(sizes[k], splat(-largest)), splat(kBeyond * largest));
-      in_pairs(round_within(-2 * whole_weights * within, -32767, 32767), first, pulls[k]);
-      least[k] = Ints{} + INT32_MAX;
-    }
-    for (int batch = 0; batch < kBatches; ++batch) {
-      Ints own{};
-      for (int pair = 0; pair < kPairs; ++pair) own += dot_halves(squares_[batch][pair], paired_weights[pair]);
-      own = (own << kNumberBits) + batch;
+  using Query = GridQuery<Dimensions>;
+  static constexpr int kVectors = Query::kVectors;
+
+  void nearest(const Query& query, typename Query::Found& found) const {
+    for (int vector = 0, first = 0; vector < kVectors; ++vector, first += Dimensions) {
+      Ints least[kScalesAtOnce];
+      for (Ints& each : least) each = Ints{} + INT32_MAX;
+      for (int batch = 0; batch < kBatches; ++batch) {
+        const Ints own = (dot(squares_[batch], query.weights + first) << kNumberBits) + batch;
+#pragma GCC unroll 4
+        for (int k = 0; k < kScalesAtOnce; ++k)
+          least[k] = kLesser(own + dot(sizes_[batch], query.pulls[k] + first), least[k]);
+      }
+#pragma GCC unroll 4
       for (int k = 0; k < kScalesAtOnce; ++k) {
-        Ints cost = own;
-        for (int pair = 0; pair < kPairs; ++pair) cost += dot_halves(sizes_[batch][pair], pulls[k][pair]);
-        least[k] = cost < least[k] ? cost : least[k];
+        const int batch = across(least[k], kLesser)[0] & ((1 << kNumberBits) - 1);
+        found[k][vector] = batch * kLanes + first_least(least[k])[0];
       }
-    }
-    for (int k = 0; k < kScalesAtOnce; ++k) {
-      int64_t best = INT64_MAX;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const int64_t numbered = int64_t{least[k][lane]} * kLanes + lane;
-        best = numbered < best ? numbered : best;
-      }
-      found[k] = int(best & ((kLanes << kNumberBits) - 1));
     }
   }
 
-  float points[Points][Dimensions] = {}, largest = 0;
+  Floats at(const int (&found)[kVectors]) const {
+    if constexpr (kVectors == 1) {
+      return load(points_[found[0]]);
+    } else {
+      return __builtin_shufflevector(load(points_[found[0]]), load(points_[found[1]]), 0, 1, 2, 3, 8, 9, 10, 11);
+    }
+  }
+
+  float largest = 0;
 
  private:
-  static constexpr float kBeyond = 1.4f;  // larger sizes pull no harder
-
-  static void in_pairs(Floats whole, int first, Ints (&pairs)[kPairs]) {
-    const Ints numbers = to_ints(whole);
-    for (int pair = 0; pair < kPairs; ++pair)
-      pairs[pair] = Ints{} + (numbers[first + 2 * pair + 1] * 65536 + (numbers[first + 2 * pair] & 0xffff));
+  static Ints dot(const Ints (&table)[kPairs], const int32_t* pairs) {
+    Ints total{};
+#pragma GCC unroll 4
+    for (int pair = 0; pair < kPairs; ++pair) total += dot_halves(table[pair], Ints{} + pairs[2 * pair]);
+    return total;
   }
 
   Ints sizes_[kBatches][kPairs] = {}, squares_[kBatches][kPairs] = {};
+  float points_[Points][kLanes] = {};
 };
 
 }  // namespace packweight::ENCODER_ISA

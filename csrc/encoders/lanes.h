@@ -53,6 +53,28 @@ inline Floats round_within(Floats x, float low, float high) {
 
 inline float sum(Floats x) { return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])); }
 
+// Lane i takes the value of lane i ^ Distance.
+template <int Distance, class Lanes>
+Lanes swapped(Lanes x) {
+  constexpr int d = Distance;
+  return __builtin_shufflevector(x, x, d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d);
+}
+
+// Each lane gets what `join` makes of all in its run of Width lanes.
+template <int Width = kLanes, class Lanes>
+Lanes across(Lanes x, auto join) {
+  if constexpr (Width > 1) x = across<Width / 2>(x, join), x = join(x, swapped<Width / 2>(x));
+  return x;
+}
+
+inline constexpr Ints kLaneNumbers{0, 1, 2, 3, 4, 5, 6, 7};
+inline constexpr auto kLesser = [](auto a, auto b) { return a < b ? a : b; };
+inline constexpr auto kGreater = [](auto a, auto b) { return a > b ? a : b; };
+inline constexpr auto kPlus = [](auto a, auto b) { return a + b; };
+
+// In every lane, the number of the first one that holds the least value.
+inline Ints first_least(auto x) { return across(x == across(x, kLesser) ? kLaneNumbers : kLanes - 1, kLesser); }
+
 // The lane of the largest magnitude, with its sign.
 inline float peak(Floats x) {
   float best = x[0];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "encoders/feedback.h"
+#include "encoders/grid_cells.h"
 #include "encoders/grid_sweep.h"
 #include "encoders/lattice_search.h"
 
@@ -44,6 +45,7 @@ struct LatticeFeedback : LatticeBlock<L> {
   static constexpr int kSteps = L.group / kLanes;
   static constexpr float kLargestLikelyMultiple = 27;  // of 31, which leaves the largest group a choice
   using Grid = GridSweep<L.dimensions, L.points>;
+  using Found = typename GridQuery<L.dimensions>::Found;
 
   struct Rounding {
     int scale;
@@ -78,13 +80,21 @@ struct LatticeFeedback : LatticeBlock<L> {
   // The signs to store, as 1 or -1. Where their number must be even, the cheapest one is wrong.
   static Floats signs_for(Floats x, Floats weights, float step) {
     Floats signs = x < 0 ? splat(-1) : splat(1);
-    if (L.even_signs && int(sum(signs)) % 4) {
+    if constexpr (L.even_signs) {
+      const Ints is_odd = (across(x < 0, kPlus) & 1) != 0;
       const Floats costs = weights * abs(x) * (abs(x) + step * L.typical);
-      int cheapest = 0;
-      for (int i = 1; i < kLanes; ++i) cheapest = costs[i] < costs[cheapest] ? i : cheapest;
-      signs = Ints{0, 1, 2, 3, 4, 5, 6, 7} == cheapest ? -signs : signs;
+      signs = is_odd & (kLaneNumbers == first_least(costs)) ? -signs : signs;
     }
     return signs;
+  }
+
+  void find_nearest(const Floats (&sizes)[kScalesAtOnce], Floats weights, Found& found) const {
+    const GridQuery<L.dimensions> query(sizes, weights, grid_.largest);
+    if constexpr (L.dimensions == GridCells<L.points>::kDimensions) {
+      static const GridCells<L.points> cells(panel_.grid);
+      if (cells.suits(weights)) return cells.nearest(sizes, query, found);
+    }
+    grid_.nearest(query, found);
   }
 
   // Among the scales from `first` on.
@@ -101,27 +111,27 @@ struct LatticeFeedback : LatticeBlock<L> {
         signs[k] = signs_for(wanted[k][step], weights, scale(k));
         sizes[k] = wanted[k][step] * signs[k] / scale(k);
       }
-      for (int lane = 0; lane < kLanes; lane += L.dimensions) {
-        int found[kScalesAtOnce];
-        grid_.nearest(sizes, weights, lane, found);
-        for (int k = 0; k < kScalesAtOnce; ++k) {
-          tried[k].points[(step * kLanes + lane) / L.dimensions] = uint16_t(found[k]);
-          __builtin_memcpy(tried[k].rounded + step * kLanes + lane, grid_.points[found[k]], sizeof *grid_.points);
-        }
-      }
+      Found found;
+      find_nearest(sizes, weights, found);
       for (int k = 0; k < kScalesAtOnce; ++k) {
-        const Floats rounded = load(tried[k].rounded + step * kLanes) * signs[k] * scale(k),
-                     misses = wanted[k][step] - rounded;
-        store(tried[k].rounded + step * kLanes, rounded), store(tried[k].misses + step * kLanes, misses);
-        tried[k].signs[step] = uint8_t(int(sum(signs[k] < 0 ? Floats{1, 2, 4, 8, 16, 32, 64, 128} : Floats{})) &
-                                       (L.even_signs ? 127 : 255));
+        const Floats rounded = grid_.at(found[k]) * signs[k] * scale(k);
+        store(tried[k].rounded + step * kLanes, rounded);
+        store(tried[k].misses + step * kLanes, wanted[k][step] - rounded);
+        for (int i = 0; i < Grid::kVectors; ++i) tried[k].points[step * Grid::kVectors + i] = uint16_t(found[k][i]);
+        tried[k].signs[step] =
+            uint8_t(across((signs[k] < 0) & 1 << kLaneNumbers, kPlus)[0] & (L.even_signs ? 127 : 255));
         wanted[k][step] = Floats{};
-        for (int later = step; later < kSteps; ++later) {
-          for (int i = 0; i < kLanes; ++i)
-            wanted[k][later] -= misses[i] * load(values_.spread(at + i, start + later * kLanes));
-        }
-        costs[k] += wanted[k][step] * wanted[k][step];
       }
+      for (int later = step; later < kSteps; ++later) {
+        Floats moved[kScalesAtOnce];
+        for (int k = 0; k < kScalesAtOnce; ++k) moved[k] = wanted[k][later];
+        for (int i = 0; i < kLanes; ++i) {
+          const Floats shares = load(values_.spread(at + i, start + later * kLanes));
+          for (int k = 0; k < kScalesAtOnce; ++k) moved[k] -= tried[k].misses[step * kLanes + i] * shares;
+        }
+        for (int k = 0; k < kScalesAtOnce; ++k) wanted[k][later] = moved[k];
+      }
+      for (int k = 0; k < kScalesAtOnce; ++k) costs[k] += wanted[k][step] * wanted[k][step];
     }
     int best = 0;
     for (int k = 0; k < kScalesAtOnce; ++k) {

@@ -92,7 +92,7 @@ def test_feedback_goes_by_the_values_that_the_bytes_hold(name):
     )
     spread, weights = (
         (torch.eye(256) + 0.05 * torch.randn(256, 256).triu(1)).numpy(),
-        torch.rand(256).numpy() ** 8 + 1e-9,
+        torch.cat([torch.rand(128) ** 8 + 1e-9, 0.2 + 0.8 * torch.rand(128)]).numpy(),
     )
     best, portable = np.zeros((2, len(values), 256 // block.values * block.size), np.uint8)
     rounded, encode_blocks = np.zeros(values.shape, np.float32), native_module("_encoders").encode_blocks
@@ -101,6 +101,16 @@ def test_feedback_goes_by_the_values_that_the_bytes_hold(name):
     assert np.array_equal(best, portable)
     decoded = gguf.dequantize(best, gguf.GGMLQuantizationType[name.upper()])
     np.testing.assert_allclose(rounded, decoded, rtol=1e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize("name", ["iq3_xxs", "iq3_s"])
+def test_with_unrelated_inputs_the_points_around_a_cell_do_as_well_as_the_whole_grid(name):
+    weight, importance = torch.randn(64, 256), 0.2 + torch.rand(256)
+    by_cells, by_grid = (
+        relative_error(decoded_by_gguf(weight, name, **options) * importance.sqrt(), weight * importance.sqrt())
+        for options in ({"calibration": importance.sqrt().diag()}, {"importance": importance})
+    )
+    assert by_cells < 1.02 * by_grid
 
 
 @pytest.mark.parametrize("name", ["iq2_s", "iq3_xxs", "iq3_s"])
