@@ -8,6 +8,7 @@ from folders import file_bytes
 from support import DATA, relative_error
 
 import packweight as pw
+from packweight.checkpoints.gguf.importance import read_importance
 from packweight.quantizer.calibration.calibrator import calibrating_model
 from packweight.quantizer.calibration.request import Request
 from packweight.quantizer.convert import quantize_checkpoint
@@ -56,20 +57,35 @@ def test_the_summary_tells_of_fallback_types(run, tiny, tmp_path):
     assert "fallback" not in run("quantize", tiny.path, tmp_path / "y.gguf", "--format", "q8_0").out
 
 
+def windows(tiny, request):
+    with calibrating_model(tiny.model, request, tiny.tokenizer) as calibrator:
+        calibrator.measure()
+        return calibrator.store["text"]["windows"].clone()
+
+
 def test_chats_calibrate_as_their_template_writes_them(run, tiny, tmp_path):
     messages = [{"role": "user", "content": TEXT[:300]}, {"role": "assistant", "content": TEXT[100:]}]
     (chats := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
-    assert run("quantize", tiny.path, tmp_path / "x.gguf", "--format", "q4_0", "--calibration", chats).status == 0
     ids = tiny.tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"][0]
-    quantize_checkpoint(tiny.path, tmp_path / "y.gguf", "q4_0", calibration=ids)
-    assert file_bytes(tmp_path / "x.gguf") == file_bytes(tmp_path / "y.gguf")
+    expected = windows(tiny, Request.of(ids))
+    assert windows(tiny, Request.of(chats))[: len(expected)].equal(expected)
+
+    # The sampled windows do not count for the importance matrix.
+    options = "--format", "q4_0", "--calibration", chats, "--save-imatrix", tmp_path / "chats.gguf"
+    assert run("quantize", tiny.path, tmp_path / "x.gguf", *options).status == 0
+    quantize_checkpoint(tiny.path, tmp_path / "y.gguf", "q4_0", calibration=ids, save_imatrix=tmp_path / "ids.gguf")
+    torch.testing.assert_close(read_importance(tmp_path / "chats.gguf"), read_importance(tmp_path / "ids.gguf"))
 
 
 def test_a_chat_model_samples_chats_too(tiny):
-    with calibrating_model(tiny.model, Request.of("self", 512), tiny.tokenizer) as calibrator:
-        calibrator.measure()
-        texts = tiny.tokenizer.batch_decode(calibrator.store["windows"])
-    assert [text.startswith("[user]") for text in texts] == [False, True, False, True]
+    texts = tiny.tokenizer.batch_decode(windows(tiny, Request.of("self", 512)))
+    assert [text.startswith("[user]") for text in texts] == [True, False, True, False]
+
+
+def test_the_model_adds_a_window_of_its_own_to_four_of_a_text(tiny):
+    one, other = (windows(tiny, Request.of(TEXT * 4, 1024, seed)) for seed in (0, 1))
+    assert one.eq(other).all(dim=1).tolist() == [True] * 8 + [False] * 2
+    assert tiny.tokenizer.decode(one[8]).startswith("[user]")
 
 
 def test_a_loaded_model_finds_its_own_tokenizer(tiny, tmp_path):

@@ -16,7 +16,7 @@ def rounded_with_feedback(weight, moments, starts, width):
         groups.append(values.clone())
         return round_columns
 
-    Feedback(moments).round(weight, starts, start_group, width)
+    Feedback(moments, torch.arange(len(moments))).round(weight, starts, start_group, width)
     return result, groups
 
 
@@ -39,8 +39,8 @@ def test_it_equals_solving_for_the_remaining_columns_at_every_step(width):
     assert torch.equal(got, expected.float())
 
 
-@pytest.mark.parametrize("by_size", [False, True])
-def test_spans_act_as_the_whole_matrix_with_zeros_between_them(by_size):
+@pytest.mark.parametrize("unit", [1, 50, 128])
+def test_spans_act_as_the_whole_matrix_with_zeros_between_them(unit):
     x = torch.randn(900, 300) @ torch.randn(300, 300) * torch.rand(300)
     spans = [part.T @ part for part in x.split(128, dim=1)]
     weight, seen = torch.randn(3, 300), []
@@ -49,8 +49,9 @@ def test_spans_act_as_the_whole_matrix_with_zeros_between_them(by_size):
         seen.append(values.clone())
         return values / 2
 
-    feedback = Moments(spans).feedback(by_size=by_size)
+    feedback = Moments(spans).feedback(unit)
     feedback.round(weight, range(0, 300, 50), lambda *_: shrink)
+    weight = weight[:, feedback.order]
     whole = torch.block_diag(*spans)[feedback.order][:, feedback.order].double()
     hessian = whole + DAMPING * whole.diagonal().mean() * torch.eye(300)
     seen = torch.cat(seen, dim=1).double()
@@ -58,6 +59,10 @@ def test_spans_act_as_the_whole_matrix_with_zeros_between_them(by_size):
         pull = (weight - seen / 2)[:, :stop] @ hessian[:stop, stop:]
         expected = weight[:, stop] + torch.linalg.solve(hessian[stop:, stop:], pull.T)[0]
         torch.testing.assert_close(seen[:, stop], expected, atol=1e-3, rtol=1e-3)
+
+
+def test_the_largest_runs_of_inputs_go_first_and_an_incomplete_one_last():
+    assert Moments(torch.tensor([1.0, 2, 9, 0, 3, 3, 99]).diag()).feedback(2).order.tolist() == [2, 3, 4, 5, 0, 1, 6]
 
 
 @pytest.mark.parametrize("moments", [torch.zeros(8, 8), torch.eye(8) * 1e-20], ids=["silent", "faint"])
@@ -68,7 +73,7 @@ def test_unrelated_inputs_leave_plain_rounding(moments):
 
 def test_impossible_statistics_are_refused():
     with pytest.raises(PackweightError, match="not those of any inputs"):
-        Feedback(torch.tensor([[1.0, 1e3], [1e3, 1.0]]))
+        Feedback(torch.tensor([[1.0, 1e3], [1e3, 1.0]]), torch.arange(2))
 
 
 def test_inputs_and_their_moments_are_interchangeable():

@@ -12,10 +12,11 @@ import packweight as pw
 from packweight.checkpoints.gguf.importance import read_importance
 from packweight.checkpoints.source import open_checkpoint
 from packweight.formats.decode import decode
+from packweight.formats.feedback import Moments
 from packweight.formats.format import Choice
 from packweight.formats.registry import FORMATS
 from packweight.quantizer import inventory
-from packweight.quantizer.calibration import distillation, moments
+from packweight.quantizer.calibration import distillation, moments, shrinkage
 from packweight.quantizer.calibration.calibrator import calibrating_model
 from packweight.quantizer.calibration.request import Request
 from packweight.quantizer.convert import quantize_checkpoint
@@ -76,7 +77,7 @@ def test_sampled_text_brings_a_checkpoint_closer(model_type, format, output, tmp
 
 def test_moments_are_those_of_the_inputs_and_shared_with_them(monkeypatch):
     monkeypatch.setattr(moments, "_BATCH_TOKENS", 200)
-    monkeypatch.setattr(moments, "_SHRINKAGE", 0)
+    monkeypatch.setattr(shrinkage, "_SHRINKAGE", 0)
     monkeypatch.setattr(moments, "_token_weights", lambda input, _: torch.ones(len(input["values"])))
     model, seen = tiny_model("llama", intermediate_size=800, **SHORT), []
     layer = "model.layers.0.mlp.{}_proj.weight"
@@ -118,7 +119,7 @@ def test_a_huge_input_that_matters_is_preserved_and_costs_the_others_little():
             "values": rows.clone(),
             "is_common": False,
             "counts": torch.tensor([len(rows)]),
-            "squares": torch.ones(1, 256),
+            "importance": {"squares": torch.ones(1, 256), "counts": torch.ones(1)},
         }
         entry = moments._entry([seen | {"gradients": [gradient]}], None, 1, torch.device("cpu"))
         error = pw.quantize(weight, "q4_k", calibration=moments.input_moments(entry)).dequantize() - weight
@@ -129,11 +130,27 @@ def test_a_huge_input_that_matters_is_preserved_and_costs_the_others_little():
     assert disturbed < 1.3 * usual
 
 
-def test_rows_make_up_for_the_errors_of_those_that_matter_more():
+def test_shrinking_keeps_the_strong_factors_and_so_beats_shrinking_to_the_diagonal(monkeypatch):
+    x = torch.randn(4300, 4) @ torch.randn(4, 256) + torch.randn(4300, 256)
+    seen, unseen, weight = x[:300].T @ x[:300], x[300:], torch.randn(64, 256)
+
+    def loss():
+        calibration = Moments(shrinkage.shrunk(seen, seen.diagonal(), 300, 256))
+        return (unseen @ (pw.quantize(weight, "q4_0", calibration=calibration).dequantize() - weight).T).square().sum()
+
+    with_factors = loss()
+    monkeypatch.setattr(shrinkage, "_MOST_FACTORS", 0)
+    assert with_factors < 0.95 * loss()
+
+
+@pytest.mark.parametrize("name", ["q4_0", "higgs3", "w4a16", "exl2"])
+def test_rows_make_up_for_the_errors_of_those_that_matter_more(name):
     weight, gradients = torch.randn(200, 256), torch.randn(1000, 8) @ torch.randn(8, 200) + 1.5 * torch.randn(1000, 200)
     spans = torch.nn.functional.pad(gradients, (0, 56)).view(-1, 2, 128).transpose(0, 1)
-    feedback, encode = OutputFeedback(spans.mT @ spans, weight), FORMATS["q4_0"].encode
-    plain, related = (decode(matrix) - weight for matrix in (encode(weight), feedback.round(encode)))
+    feedback, format = OutputFeedback(spans.mT @ spans, weight), FORMATS[name]
+    matrices = format.encode(weight), feedback.round(format.row_encoder(weight, {}))
+    assert matrices[0].layout == matrices[1].layout
+    plain, related = (decode(matrix) - weight for matrix in matrices)
     loss = (gradients @ related).square().sum()
     assert loss < 0.5 * (gradients @ plain).square().sum()
     assert 0.6 < feedback.costs() @ plain.square().sum(dim=1) / loss < 1.6

@@ -44,7 +44,7 @@ class Moments:
     # The diagonal grows by this share, since few samples show correlations that are not there.
     shrinkage: float = 0.0
     # Layers that share an input share its factorisation too.
-    _feedbacks: dict[tuple[int, bool], "Feedback"] = field(default_factory=dict, init=False, repr=False)
+    _feedbacks: dict[tuple[int, int], "Feedback"] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def spans(self) -> list[Tensor]:
@@ -53,9 +53,12 @@ class Moments:
     def diagonal(self) -> Tensor:
         return torch.cat([span.detach().diagonal() for span in self.spans]).float().cpu()
 
-    def feedback(self, rotation: int = 0, by_size: bool = False) -> "Feedback":
-        """For a format that pads and rotates its inputs, or that stores the largest first."""
-        if (rotation, by_size) not in self._feedbacks:
+    def feedback(self, unit: int, rotation: int = 0) -> "Feedback":
+        """For a format that can round runs of `unit` columns in any order, and that may pad and rotate its inputs.
+
+        The largest inputs go first, while there are many others to make up for their errors.
+        """
+        if (unit, rotation) not in self._feedbacks:
             spans = [span.detach().to("cpu", torch.float32, copy=True) for span in self.spans]
             for span in spans:
                 span.diagonal().mul_(1 + self.shrinkage)
@@ -64,9 +67,15 @@ class Moments:
                     spans = [torch.block_diag(*spans)]
                 spans = [F.pad(span, (0, -len(span) % rotation) * 2) for span in spans]
                 spans = [rotate(rotate(span, rotation).T, rotation) for span in spans]
-            order = self.diagonal().argsort(descending=True, stable=True) if by_size else None
-            self._feedbacks[rotation, by_size] = Feedback(spans, order)
-        return self._feedbacks[rotation, by_size]
+            self._feedbacks[unit, rotation] = Feedback(spans, _largest_first(Moments(spans).diagonal(), unit))
+        return self._feedbacks[unit, rotation]
+
+
+def _largest_first(sizes: Tensor, unit: int) -> Tensor:
+    """The columns, in runs of `unit`. An incomplete run stays at the end."""
+    columns, whole = torch.arange(len(sizes), device="cpu"), len(sizes) // unit * unit
+    runs = sizes[:whole].view(-1, unit).sum(dim=1).argsort(descending=True, stable=True)
+    return torch.cat([columns[:whole].view(-1, unit)[runs].flatten(), columns[whole:]])
 
 
 # One for the layer, or one for each expert.
@@ -122,29 +131,29 @@ def _covers(spans: list[Tensor], columns: int) -> bool:
 
 
 class _Span(NamedTuple):
-    places: list[int]  # its stored columns, rising
+    places: list[int]  # of its columns in the order, rising
     root: Tensor  # upper triangular, with root @ root.T = its moments in that order
 
 
 class Feedback:
     """The feedback of one layer. `moments` is X^T X or its diagonal squares, in the basis that the format stores.
 
-    Stored column j is input `order[j]`.
+    Input `order[j]` is rounded j-th, and the column numbers that the callbacks get are such places.
     """
 
-    def __init__(self, moments: Tensor | Sequence[Tensor], order: Tensor | None = None) -> None:
+    def __init__(self, moments: Tensor | Sequence[Tensor], order: Tensor) -> None:
         spans = Moments(moments).spans
         diagonal = Moments(moments).diagonal()
         usual = diagonal.clamp(max=_OUTLIER * diagonal[diagonal > 0].nanmedian().nan_to_num())
         scale = usual.mean().clamp(min=torch.finfo(diagonal.dtype).tiny)
-        self.order = torch.arange(len(diagonal), device="cpu") if order is None else order
+        self.order = order
         # What a squared error in each column costs, once later columns have made up for what they can.
         self.importance = torch.empty_like(diagonal)
         self._spans = []
         self._panels: dict[tuple[int, int, int], tuple[Tensor, Tensor, Tensor]] = {}
         for span, places in zip(spans, self.order.argsort().split(list(map(len, spans))), strict=True):
             places, inputs = places.sort()
-            span = span if order is None else span.index_select(0, inputs).index_select(1, inputs)
+            span = span.index_select(0, inputs).index_select(1, inputs)
             self._spans.append(_Span(places.tolist(), _upper_root(span, scale)))
             self.importance[places] = self._spans[-1].root.diagonal().square()
 
@@ -170,7 +179,7 @@ class Feedback:
         """
         errors = [weight.new_empty(len(span.places), len(weight), dtype=torch.float32) for span in self._spans]
         for start, stop in itertools.pairwise(edges):
-            values = weight[:, start:stop].T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            values = _columns(weight, self.order[start:stop])
             root, pull, members = values.new_zeros(stop - start, stop - start), torch.empty_like(values), []
             for span, error in zip(self._spans, errors, strict=True):
                 own = slice(bisect.bisect_left(span.places, start), bisect.bisect_left(span.places, stop))
@@ -181,6 +190,14 @@ class Feedback:
             yield start, values, pull, root
             for error, rows in members:
                 torch.index_select(values, 0, rows, out=error)
+
+
+def _columns(weight: Tensor, numbers: Tensor) -> Tensor:
+    """A float32 copy [columns, out]. Neighbours are sliced, which is several times faster than gathering them."""
+    first = int(numbers[0])
+    are_neighbours = bool(numbers.diff().eq(1).all())
+    chosen = weight[:, first : first + len(numbers)] if are_neighbours else weight.index_select(1, numbers)
+    return chosen.T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def _inverse(root: Tensor) -> Tensor:

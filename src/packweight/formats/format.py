@@ -13,7 +13,7 @@ from torch import Tensor
 from packweight.errors import PackweightError
 from packweight.formats.layout import Layout
 from packweight.formats.matrix import PackedMatrix
-from packweight.formats.planar import FLOAT_TYPES
+from packweight.formats.planar import FLOAT_NAMES, FLOAT_TYPES
 
 Shape = Sequence[int]  # [out, in] or [experts, out, in]
 Options = Mapping[str, Any]
@@ -41,7 +41,6 @@ class Format(ABC):
     alternatives = "w4a16, w8a16 and fp8 run in the same servers"  # to a format that is only read
     lossless = False
     is_slow = False  # decoding bounds its one-row product, where memory bounds that of its rivals in a budget
-    has_independent_rows = True  # rows that were encoded apart can be joined
     scales_rows = False  # `with_gains` works
 
     def __init__(self, name: str) -> None:
@@ -78,6 +77,18 @@ class Format(ABC):
     def encode_like(self, weight: Tensor, old: PackedMatrix) -> PackedMatrix:
         """`weight`, which has the shape of `old`, with the options that `old` was encoded with."""
         return self.encode(in_scale_type(weight, old.layout.scales))
+
+    def row_encoder(self, weight: Tensor, options: Options) -> Callable[[Tensor], PackedMatrix]:
+        """Encodes float32 rows near some of a matrix's, all with one layout and tables, so that they can be joined."""
+        scales = "none" if self.in_gguf or weight.dtype == torch.float32 else FLOAT_NAMES[weight.dtype]
+
+        def encode(rows: Tensor) -> PackedMatrix:
+            nonlocal scales
+            matrix = self.encode(in_scale_type(rows, scales), **options)
+            scales = matrix.layout.scales
+            return matrix
+
+        return encode
 
     def unify(self, experts: Sequence[PackedMatrix]) -> list[PackedMatrix] | None:
         """Untiled matrices of different layouts in a common one, so that they stack. None if there is none."""

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from packweight.errors import PackweightError
 from packweight.formats.feedback import Calibration, Moments
-from packweight.formats.format import Choice, Format, in_scale_type
+from packweight.formats.format import Choice
 from packweight.formats.matrix import PackedMatrix
-from packweight.formats.planar import FLOAT_NAMES, FLOAT_TYPES
+from packweight.formats.planar import FLOAT_TYPES
 from packweight.quantizer import ranks
 from packweight.quantizer.inventory import Weight
 from packweight.quantizer.output_feedback import OutputFeedback
@@ -87,11 +87,9 @@ def _encode(tensor: Tensor, weight: Weight, choice: Choice, statistics: Statisti
     return tensor if is_kept(tensor, weight, choice) else _pack(tensor, weight, choice)
 
 
-def output_feedback(matrix: Tensor, format: Format, outputs: Tensor | None) -> OutputFeedback | None:
-    """None unless calibration has related the rows, and the format can round them apart."""
-    if outputs is None or outputs.shape[-1] == 1 or not format.has_independent_rows:
-        return None
-    return OutputFeedback(outputs[0], matrix)
+def output_feedback(matrix: Tensor, outputs: Tensor | None) -> OutputFeedback | None:
+    """None unless calibration has related the rows."""
+    return None if outputs is None or outputs.shape[-1] == 1 else OutputFeedback(outputs[0], matrix)
 
 
 def _pack(tensor: Tensor, weight: Weight, choice: Choice, outputs: Tensor | None = None) -> PackedTensor:
@@ -106,26 +104,13 @@ def _pack(tensor: Tensor, weight: Weight, choice: Choice, outputs: Tensor | None
         options = {key: _reordered(value, weight.order) for key, value in options.items()}
     if by_slabs:
         packed = PackedTensor([_encode_slabs(matrix, Choice(format, options))], dtype=dtype)
-    elif feedback := output_feedback(matrix, format, outputs):
-        rounded = feedback.round(_alike(Choice(format, options), dtype))
+    elif feedback := output_feedback(matrix, outputs):
+        rounded = feedback.round(format.row_encoder(dense(matrix), options))
         packed = cast(PackedTensor, PackedTensor([rounded], dtype=dtype).to(matrix.device)).tiled()
     else:
         packed = quantize_as(matrix, format, **options)
     restored: Any = weight.restore_order(packed) if weight.restore_order else packed
     return weight.as_tensor(restored)
-
-
-def _alike(choice: Choice, dtype: torch.dtype) -> Callable[[Tensor], PackedMatrix]:
-    """Encodes pieces of a weight of `dtype`, all with the first one's type of scales."""
-    scales = "none" if choice.format.in_gguf or dtype == torch.float32 else FLOAT_NAMES[dtype]
-
-    def encode(rows: Tensor) -> PackedMatrix:
-        nonlocal scales
-        matrix = choice.format.encode(in_scale_type(dense(rows), scales), **choice.options)
-        scales = matrix.layout.scales
-        return matrix
-
-    return encode
 
 
 def _encode_slabs(matrix: Tensor, choice: Choice) -> PackedMatrix:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from packweight.formats.feedback import Moments
-from packweight.formats.format import Choice, Format
+from packweight.formats.format import Choice
 from packweight.quantizer.encoding import Statistics, dense, output_feedback
 from packweight.quantizer.inventory import Weight
 from packweight.quantizer.plan import STATISTICS
@@ -44,7 +44,7 @@ def measured_losses(
     store, key, kind = calibrator.store, f"losses.{weight.name}", candidates[0].format
     known: dict[str, float] = store[key] if key in store else {}  # noqa: SIM401 (it is no dict)
     samples = functools.cache(
-        lambda: _samples(weight.as_matrix(dense(tensor)), kind, outputs, calibrator.moments(weight.name))
+        lambda: _samples(weight.as_matrix(dense(tensor)), outputs, calibrator.moments(weight.name))
     )
 
     def loss(choice: Choice, is_fed_back: bool = True) -> float:
@@ -66,11 +66,9 @@ def measured_losses(
     return losses
 
 
-def _samples(
-    matrix: Tensor, format: Format, outputs: Tensor, inputs: Any
-) -> list[tuple[Tensor, float, Moments | None]]:
+def _samples(matrix: Tensor, outputs: Tensor, inputs: Any) -> list[tuple[Tensor, float, Moments | None]]:
     """Rows, what a unit of their relative error costs, and their inputs' moments: once, or for a few experts."""
-    feedback = output_feedback(matrix, format, outputs)
+    feedback = output_feedback(matrix, outputs)
     costs = feedback.costs() if feedback else outputs.diagonal(dim1=2, dim2=3).flatten(1)[:, : matrix.shape[-2]]
     costs = costs.flatten() * torch.linalg.vector_norm(matrix, dim=-1, dtype=torch.float32).square().flatten().cpu()
     if isinstance(inputs, list):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from packweight.formats.exl2.encode import DEFAULT_BITS, encode
+from packweight.formats.exl2.encode import DEFAULT_BITS, encode, row_encoder
 from packweight.formats.exl2.groups import Group, layout_of, recover_groups, unify
 from packweight.formats.exl2.recipe import GROUP_SIZES, MAX_BITS, MIN_BITS
 from packweight.formats.exl2.stored import MAX_INPUTS
@@ -22,7 +22,9 @@ _GROUP = min(GROUP_SIZES)
 class Exl2Format(Format):
     encoder = encode
     budget = "exl2"
-    has_independent_rows = False
+
+    def row_encoder(self, weight: Tensor, options: Options) -> Callable[[Tensor], PackedMatrix]:
+        return row_encoder(weight, self.name, **options)
 
     def encode_like(self, weight: Tensor, old: PackedMatrix) -> PackedMatrix:
         if weight.dim() == 3:

@@ -41,15 +41,16 @@ def calibrated_blocks(name: str, weight: Tensor, moments: Moments) -> Tensor:
     def round_panel(values: Tensor, spread: Tensor, costs: Tensor) -> Tensor:
         columns, missing = len(spread), _PANEL - len(spread)
         rounded = values.new_empty(len(values), _PANEL)
-        feedback = {"spread": _floats(F.pad(spread, (0, missing, 0, missing))), "rounded": rounded.numpy()}
+        arrays = {"spread": _floats(F.pad(spread, (0, missing, 0, missing))), "rounded": rounded.numpy()}
         weights = column_weights(F.pad(costs, (0, missing)))
-        rows = nearest_blocks(name, F.pad(values, (0, missing)) if missing else values, weights, **feedback)
+        rows = nearest_blocks(name, F.pad(values, (0, missing)) if missing else values, weights, **arrays)
         panels.append(rows[:, : columns // block.values * block.size])
         return rounded[:, :columns]
 
     step = _LATTICE_STEP if name in GRID_NAMES else 1
-    moments.feedback().round_panels(weight.detach().cpu(), _PANEL, step, round_panel)
-    return torch.cat(panels, dim=1)
+    feedback = moments.feedback(_PANEL)
+    feedback.round_panels(weight.detach().cpu(), _PANEL, step, round_panel)
+    return torch.cat([panels[place] for place in feedback.order[::_PANEL].argsort().tolist()], dim=1)
 
 
 def _floats(tensor: Tensor) -> np.ndarray:

@@ -183,6 +183,8 @@ def _round_with_feedback(
 
         return round_pair
 
-    feedback = moments.feedback(rotation=layout.rotation)
+    feedback = moments.feedback(layout.scale_step, layout.rotation)
     feedback.round(_rotated(weight, layout), range(0, layout.stored_columns, layout.scale_step), start_group, width=2)
-    return rounder.pack(torch.stack(codes).transpose(0, 1).flatten(1).contiguous()), torch.cat(scales, dim=1)
+    places = feedback.order[:: layout.scale_step].argsort()
+    by_group = torch.stack(codes).unflatten(0, (len(places), -1))[places]
+    return rounder.pack(by_group.permute(2, 0, 1, 3).flatten(1).contiguous()), torch.cat(scales, dim=1)[:, places]

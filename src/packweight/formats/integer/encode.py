@@ -92,8 +92,8 @@ def _best_ranges(rows: Tensor, importance: Tensor | None, settings: Settings) ->
 
 
 def _with_feedback(values: Tensor, scales: Tensor, zero_points: Tensor, moments: Moments, settings: Settings) -> Tensor:
-    """The largest inputs go first, while others can make up for them. The scales are fixed, so no order is kept."""
-    feedback = moments.feedback(by_size=True)
+    """The scales are fixed beforehand, so the columns can go in any order."""
+    feedback = moments.feedback(1)
     inputs, codes = feedback.order.tolist(), torch.empty(values.shape[::-1], dtype=torch.uint8)
     grids = list(zip(scales.T.contiguous()[..., None], zero_points.T.contiguous()[..., None], strict=True))
 
@@ -106,5 +106,5 @@ def _with_feedback(values: Tensor, scales: Tensor, zero_points: Tensor, moments:
     def start_panel(columns: slice, corrected: Tensor) -> Round:
         return round_column
 
-    feedback.round(values[:, feedback.order], range(0, len(inputs), _FEEDBACK_COLUMNS), start_panel)
+    feedback.round(values, range(0, len(inputs), _FEEDBACK_COLUMNS), start_panel)
     return codes.T

@@ -26,7 +26,7 @@ from packweight.quantizer.calibration.distillation import Example, Gains, distil
 from packweight.quantizer.calibration.draft import load_draft
 from packweight.quantizer.calibration.moments import gather_moments, input_moments, output_moments
 from packweight.quantizer.calibration.request import Request
-from packweight.quantizer.calibration.samples import given_windows, sampled_windows
+from packweight.quantizer.calibration.samples import Text, calibration_text, sampled_windows
 from packweight.quantizer.calibration.store import Store
 from packweight.quantizer.layers import inner_model, owner, tied_groups
 from packweight.quantizer.plan import Plan
@@ -35,7 +35,7 @@ from packweight.quantizer.sources import ModelSource
 from packweight.tensor import PackedTensor
 from packweight.version import __version__
 
-_LAYOUT = 2  # of what the store holds
+_LAYOUT = 3  # of what the store holds
 
 
 class Calibrator:
@@ -69,9 +69,9 @@ class Calibrator:
         """Gives the key of each measured weight's entry in the store."""
         if self._keys is None:
             with _outside_callers_modes():
-                windows = self.store.remember("windows", self._windows)
+                text = self.store.remember("text", self._text)
                 if "moments" not in self.store:
-                    gather_moments(self._model(), self._weights, windows, self.store, self._report)
+                    gather_moments(self._model(), self._weights, text, self.store, self._report)
             self._model.cache_clear()
             self._keys = self.store["moments"]
         return self._keys
@@ -101,7 +101,8 @@ class Calibrator:
         """`quantized` gives the model as `plan` packs it. The parameters in `skipped` get no gains."""
         store, key = self.store, f"packed.{_digest(plan.choices)}.gains"
         with _outside_callers_modes():
-            examples = [Example(ids, store[f"predictions.{index}"]) for index, ids in enumerate(store["windows"])]
+            windows = store["text"]["windows"]
+            examples = [Example(ids, store[f"predictions.{index}"]) for index, ids in enumerate(windows)]
             return distil(quantized(), plan, skipped, examples, store, key, self._report)
 
     def save_importance(self, output: Output) -> None:
@@ -114,15 +115,19 @@ class Calibrator:
         keys = self.measure()
         for name, weight in listed.weights.items():
             if name in keys and not weight.is_end:
-                squares, counts = (self.store[keys[name]][field].clone() for field in ("squares", "counts"))
+                importance = self.store[keys[name]]["importance"]
+                squares, counts = importance["squares"].clone(), importance["counts"].clone()
                 squares = squares if weight.order is None else squares[:, weight.order]
                 statistics |= dict.fromkeys(weight.file_names, (squares, counts))
-        write_importance(output, statistics, [self.request.title], *self.store["windows"].shape)
+        text = self.store["text"]
+        write_importance(output, statistics, [self.request.title], text["asked_for"], text["windows"].shape[1])
 
-    def _windows(self) -> Tensor:
-        if not self.request.documents and self.request.ids is None:
-            return sampled_windows(self.request, self._model(), self._tokenizer, self.store, self._report)
-        return given_windows(self.request, self._skeleton, self._tokenizer)
+    def _text(self) -> Text:
+        def sample(count: int, length: int) -> Tensor:
+            seed = self.request.seed
+            return sampled_windows(count, length, seed, self._model(), self._tokenizer, self.store, self._report)
+
+        return calibration_text(self.request, self._skeleton, self._tokenizer, sample)
 
 
 @contextmanager

@@ -31,13 +31,20 @@ class Gradient(TypedDict):
     outputs: Tensor  # [experts or 1, spans, n, n]: the squares along the diagonal of the outputs' second moments
 
 
+class Importance(TypedDict):
+    """As in llama.cpp's importance matrices."""
+
+    squares: Tensor  # [experts or 1, in]
+    counts: Tensor  # [experts or 1]
+
+
 class Input(TypedDict):
     """What one or more weights read. The rows of experts are sorted by expert."""
 
     values: Tensor  # [rows, in], or each token once if `is_common`
     is_common: bool  # to all experts
     counts: Tensor  # [experts or 1]: their rows
-    squares: Tensor  # [experts or 1, in], for importance matrices
+    importance: Importance
     gradients: list[Gradient]
 
 
@@ -53,8 +60,8 @@ class Window(TypedDict):
     lookups: Tensor  # for each token, what a unit of squared error in its row of the embedding costs
 
 
-def observe_window(model: Any, weights: Mapping[str, Weight], ids: Tensor, seed: int) -> Window:
-    """No parameter's `grad` is touched."""
+def observe_window(model: Any, weights: Mapping[str, Weight], ids: Tensor, seed: int, is_asked_for: bool) -> Window:
+    """Only a window that the user asked for counts for the importance. No parameter's `grad` is touched."""
     inputs: list[Input] = []
     last: tuple[Tensor, int] | None = None
     looked_up: list[Tensor] = []
@@ -64,7 +71,7 @@ def observe_window(model: Any, weights: Mapping[str, Weight], ids: Tensor, seed:
         if not (product.outputs.requires_grad and product.inputs.numel()):
             return
         if not (last and last[0] is product.inputs and last[1] == upstream.write_count(product.inputs)):
-            inputs.append(_input(product))
+            inputs.append(_input(product, is_asked_for))
         last = product.inputs, upstream.write_count(product.inputs)
         norms = torch.linalg.vector_norm(product.inputs.detach().flatten(0, -2), dim=1, dtype=torch.float32)
         product.outputs.register_hook(functools.partial(_record, inputs[-1], product.weight, norms))
@@ -89,14 +96,16 @@ def observe_window(model: Any, weights: Mapping[str, Weight], ids: Tensor, seed:
     return Window(predictions=predictions, inputs=reached, ids=ids.cpu(), lookups=lookups)
 
 
-def _input(product: Product) -> Input:
+def _input(product: Product, is_asked_for: bool) -> Input:
     rows = product.inputs.detach().flatten(0, -2)
     counts = torch.tensor([len(rows)], device="cpu") if product.counts is None else product.counts.cpu()
     squares = torch.stack([own.float().square().sum(dim=0) for own in rows.split(counts.tolist())]).cpu()
     if not squares.isfinite().all():
         raise PackweightError(f"the inputs of {product.weight.name} are not finite; calibrate in float32 or bfloat16")
     values = (rows if product.tokens is None else product.tokens.detach()).to("cpu", torch.bfloat16, copy=True)
-    return Input(values=values, is_common=product.tokens is not None, counts=counts, squares=squares, gradients=[])
+    importance = Importance(squares=squares * is_asked_for, counts=counts * is_asked_for)
+    is_common = product.tokens is not None
+    return Input(values=values, is_common=is_common, counts=counts, importance=importance, gradients=[])
 
 
 def _record(input: Input, weight: Weight, input_norms: Tensor, gradient: Tensor) -> None:

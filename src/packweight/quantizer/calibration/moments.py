@@ -14,29 +14,32 @@ from torch import Tensor
 
 from packweight.formats.feedback import Moments
 from packweight.quantizer.calibration.gradients import Input, Window, clipping, observe_window
+from packweight.quantizer.calibration.samples import Text
+from packweight.quantizer.calibration.shrinkage import shrunk
 from packweight.quantizer.calibration.store import Store
 from packweight.quantizer.inventory import Weight
 from packweight.quantizer.progress import Report
 
-_BATCH_TOKENS = 2048
+_BATCH_TOKENS = 2560
 # Inputs are correlated within spans, each of which needs this many samples. More is noise, and costs time and disk.
 _SPANS = {4096: 16384, 2048: 2048, 1024: 1024, 512: 0}
 _STRIPE = 256
-# Few samples show correlations that are not there, so the diagonal grows by this many times the span over the samples.
-# Outliers count for that only up to a few times the median norm, or nothing could make up for their columns.
-_SHRINKAGE, _LARGEST_NORM, _LEAST_SHRINKAGE = 1.25, 4, 0.01
+# Outliers count for the usual sizes only up to this many times the median norm.
+_LARGEST_NORM = 4
+_LEAST_SHRINKAGE = 0.01  # of the whole diagonal, outliers included
 
 # For each input: `spans`, a list of [groups, n, n], where a group is one expert or everything; the `clipped` diagonal
-# [groups, in]; `samples` [groups]; for importance matrices, plain `squares` [experts or 1, in] and their `counts`; and
-# under `readers`, the `outputs` of each weight and the sum of its rows' `typical` squared gradients.
+# [groups, in]; `samples` [groups]; its `importance`; and under `readers`, the `outputs` of each weight and the sum of
+# its rows' `typical` squared gradients.
 Entry = dict[str, Any]
 
 
-def gather_moments(model: Any, weights: Mapping[str, Weight], windows: Tensor, store: Store, report: Report) -> None:
+def gather_moments(model: Any, weights: Mapping[str, Weight], text: Text, store: Store, report: Report) -> None:
     """Leaves the store's "moments", the key of each weight's entry. Weights that share an input share an entry.
 
     It also leaves "lookups", what an error in each row of the embedding costs, and each window's "predictions".
     """
+    windows = text["windows"]
     batches = torch.arange(len(windows), device="cpu").split(max(1, _BATCH_TOKENS // windows.shape[1]))
     owners: dict[str, str] = {}  # the first weight that read the same input
     keys: dict[str, str] = {}
@@ -47,7 +50,9 @@ def gather_moments(model: Any, weights: Mapping[str, Weight], windows: Tensor, s
         by_owner: dict[str, list[Input]] = {}
         for index in batch.tolist():
             report("calibrating", index, len(windows))
-            observe = functools.partial(observe_window, model, weights, windows[index], index)
+            observe = functools.partial(
+                observe_window, model, weights, windows[index], index, index < text["asked_for"]
+            )
             window: Window = store.remember(f"window.{index}", observe)
             store[f"predictions.{index}"] = window["predictions"]
             lookups = lookups.index_add(0, window["ids"], window["lookups"])
@@ -89,8 +94,10 @@ def _entry(inputs: list[Input], earlier: Entry | None, batches: float, device: t
         "spans": [torch.stack([_gram(rows).cpu() for rows in piece.split(counts)]) for piece in values.split(width, 1)],
         "clipped": torch.stack([own @ rows.square() for own, rows in zip(factors, groups, strict=True)]).cpu(),
         "samples": torch.tensor(counts, device="cpu"),
-        "squares": sum(input["squares"] for input in inputs),
-        "counts": sum(input["counts"] for input in inputs),
+        "importance": {
+            "squares": sum(input["importance"]["squares"] for input in inputs),
+            "counts": sum(input["importance"]["counts"] for input in inputs),
+        },
         "readers": readers,
     }
     return _added(entry, earlier) if earlier else entry
@@ -140,10 +147,10 @@ def input_moments(entry: Entry, isotropic: float = 0.0) -> Moments | list[Moment
     width = entry["spans"][0].shape[-1]
 
     def of(group: int, samples: int) -> Moments:
-        share = _SHRINKAGE * width / samples
-        spans = [span[group] / (1 + share) for span in entry["spans"]]
-        for span, clipped in zip(spans, entry["clipped"][group].split(width), strict=True):
-            span.diagonal().add_(clipped * (share / (1 + share)) + isotropic)
+        pairs = zip(entry["spans"], entry["clipped"][group].split(width), strict=True)
+        spans = [shrunk(span[group], clipped, samples, width) for span, clipped in pairs]
+        for span in spans:
+            span.diagonal().add_(isotropic)
         return Moments(spans, _LEAST_SHRINKAGE)
 
     groups = [of(group, samples) if samples else None for group, samples in enumerate(entry["samples"].tolist())]

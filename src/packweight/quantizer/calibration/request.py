@@ -59,10 +59,10 @@ class Request:
         amount = ceil_div(tokens, WINDOW), _CHARACTERS_PER_WINDOW
         if isinstance(calibration, os.PathLike) or (isinstance(calibration, str) and _names_a_file(calibration)):
             path = user_path(calibration)
-            return cls(level, tokens, read_documents(path, *amount), title=path.name)
+            return cls(level, tokens, read_documents(path, *amount), seed=seed, title=path.name)
         texts = [calibration] if isinstance(calibration, str) else calibration
         if isinstance(texts, Sequence) and all(isinstance(text, str) for text in texts):
-            return cls(level, tokens, excerpts("\n\n".join(texts), *amount))
+            return cls(level, tokens, excerpts("\n\n".join(texts), *amount), seed=seed)
         raise PackweightError(
             f"for a model, calibration= is text, a text file's path, token ids, {SELF!r}, {NONE!r}, or a dict of "
             f"each layer's inputs with parameter names as keys; not a {type(calibration).__name__}"

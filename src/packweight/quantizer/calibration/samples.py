@@ -1,9 +1,9 @@
-"""The tokens to calibrate on: cut from the user's text, or sampled from the model itself."""
+"""The tokens to calibrate on: cut from the user's text, and sampled from the model itself."""
 
 import contextlib
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -19,13 +19,33 @@ from packweight.quantizer.progress import Report
 from packweight.quantizer.text import start_tokens
 
 _LARGEST_BATCH = 24
+# Rounding for one kind of text gains nothing on others. So for this many windows of it, the model adds one of its own.
+_GIVEN_PER_SAMPLED = 4
+
+
+class Text(TypedDict):
+    windows: Tensor  # [n, length]
+    asked_for: int  # how many come before those that are added
+
+
+def calibration_text(
+    request: Request, model: Any, tokenizer: Callable[[], Any], sample: Callable[[int, int], Tensor]
+) -> Text:
+    """Token ids are used as they are. To documents, sampled windows are added."""
+    if request.ids is None and not request.documents:
+        length = _window_length(request, model)
+        windows = sample(ceil_div(request.tokens, length), length)
+        return Text(windows=windows, asked_for=len(windows))
+    given = _given_windows(request, model, tokenizer)
+    added = [sample(ceil_div(len(given), _GIVEN_PER_SAMPLED), given.shape[1])] if request.ids is None else []
+    return Text(windows=torch.cat([given, *added]), asked_for=len(given))
 
 
 def _window_length(request: Request, model: Any) -> int:
     return min(WINDOW, context_limit(model) or WINDOW, request.tokens)
 
 
-def given_windows(request: Request, model: Any, tokenizer: Callable[[], Any]) -> Tensor:
+def _given_windows(request: Request, model: Any, tokenizer: Callable[[], Any]) -> Tensor:
     """Windows from all over the request's documents or ids."""
     start: list[int] = []
     if request.ids is None:
@@ -60,30 +80,31 @@ def _tokenized(documents: list[Document], tokenizer: Any) -> Tensor:
     return torch.tensor(ids, dtype=torch.long, device="cpu")
 
 
-def sampled_windows(request: Request, model: Any, tokenizer: Callable[[], Any], store: Store, report: Report) -> Tensor:
+def sampled_windows(
+    count: int, length: int, seed: int, model: Any, tokenizer: Callable[[], Any], store: Store, report: Report
+) -> Tensor:
     """Sampled at temperature 1. A window continues a random token, so that they differ in topic.
 
-    Every second window of a chat model opens a user's turn instead, for which it writes a question and the answer.
+    In a chat model, the first and every second one open a user's turn instead, and get a question and the answer.
     """
-    length, config = _window_length(request, model), model.config.get_text_config()
+    config = model.config.get_text_config()
     start, opening, vocabulary = [], [], config.vocab_size
     with contextlib.suppress(PackweightError):  # sampling can do without a tokenizer or a working template
         start, vocabulary = start_tokens(tokenizer()), min(len(tokenizer()), config.vocab_size)
         opening = _chat_opening(tokenizer())
     if len(opening) > length // 2 or max(opening, default=0) >= vocabulary:
         opening = []
-    count = ceil_div(request.tokens, length)
     batches = ceil_div(count, _LARGEST_BATCH)
     pieces = []
     for batch in range(batches):
         if (key := f"sampled.{batch}") not in store:
-            generator = torch.Generator().manual_seed(request.seed + batch * 0x9E3779B1)
+            generator = torch.Generator().manual_seed(seed + batch * 0x9E3779B1)
             size = len(range(batch, count, batches))
             ids = torch.randint(vocabulary, (size, 1), generator=generator, device="cpu")
             ids, cache = torch.cat([ids.new_tensor(start).expand(size, -1), ids], dim=1), None
             while True:
                 known = opening[: ids.shape[1]]
-                ids[1::2, : len(known)] = ids.new_tensor(known)
+                ids[::2, : len(known)] = ids.new_tensor(known)
                 if ids.shape[1] >= length:
                     break
                 report("sampling text", batch * length + ids.shape[1], batches * length)
