@@ -409,7 +409,7 @@ def test_an_interrupted_run_leaves_nothing_in_the_way_and_a_second_one_is_refuse
     options = {"calibration": TEXT, "statistics": tmp_path / "x/kept", "save_imatrix": tmp_path / "imatrix.gguf"}
 
     def interrupt(stage, done, total):
-        if stage == "quantizing" and done:
+        if stage == "quantizing" and done > total / 2:
             with pytest.raises(pw.PackweightError, match="another run is calibrating"):
                 quantize_checkpoint(
                     tmp_path / "source", tmp_path / "y.gguf", "q5_0", **options | {"save_imatrix": None}
@@ -418,6 +418,10 @@ def test_an_interrupted_run_leaves_nothing_in_the_way_and_a_second_one_is_refuse
 
     with pytest.raises(KeyboardInterrupt):
         quantize_checkpoint(tmp_path / "source", tmp_path / output, format, report=interrupt, **options)
+    packed = set(options["statistics"].glob("*/packed.*"))
+    quantize_checkpoint(tmp_path / "source", tmp_path / output, format, dry_run=True, **options)
+    assert packed == set(options["statistics"].glob("*/packed.*")) != set()
     quantize_checkpoint(tmp_path / "source", tmp_path / output, format, **options)
+    assert not list(options["statistics"].glob("*/packed.*"))
     assert read_importance(tmp_path / "imatrix.gguf")
     assert packed_formats(pw.from_pretrained(tmp_path / output))

@@ -62,6 +62,7 @@ class Calibrator:
         embedding = skeleton.get_input_embeddings().weight
         self._embedding = next((name for name in self._weights if skeleton.get_parameter(name) is embedding), None)
         self._keys: dict[str, str] | None = None
+        self.has_encoded = False
         # Weights that share an input follow each other, and the moments hold their factorisation.
         self._last_moments = functools.lru_cache(1)(lambda key, isotropic: input_moments(store[key], isotropic))
 
@@ -92,6 +93,7 @@ class Calibrator:
         return self.store["lookups"][None, :, None, None] if name == self._embedding else None
 
     def remember(self, name: str, choice: Choice, encode: Callable[[], PackedTensor]) -> PackedTensor:
+        self.has_encoded = True
         return self.store.remember(f"packed.{_digest(choice)}.{name}", encode)
 
     def distils(self, plan: Plan) -> bool:
@@ -181,14 +183,15 @@ def calibrating_checkpoint(
         with exclusively(store.folder.with_suffix(".lock"), f"calibrating this model in {folder}", wait=False):
             try:
                 load = functools.partial(load_draft, source, store, request.effort.prefers_gpu, report)
-                yield Calibrator(request, source.model, load, source.tokenizer, store, report)
+                yield (calibrator := Calibrator(request, source.model, load, source.tokenizer, store, report))
             except PackweightError:
                 if not any(key in store for key in ("moments", "progress", "window.0")):
                     shutil.rmtree(store.folder, ignore_errors=True)
                 raise
             if keep:
                 store.discard("draft.")
-                store.discard("packed.")
+                if calibrator.has_encoded:  # a dry run leaves the work of an interrupted one
+                    store.discard("packed.")
             else:
                 shutil.rmtree(store.folder, ignore_errors=True)
     finally:
