@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import gc
-import itertools
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
     from packweight.quantizer.evaluation import Scores
 
 _DEFAULT_CONTEXT = 512
-_PERCENTILES = ("kl_p99", "kl_p999")
+_PERCENTILES = {"kl_p99": 99, "kl_p999": 99.9}  # they show whether a few tokens go badly wrong
 
 
 def evaluate(
@@ -75,7 +74,8 @@ def _print_rows(rows: list[dict[str, Any]], first_is_reference: bool, json: bool
         for row in rows[first_is_reference:]:
             print_json(row | {"reference_perplexity": rows[0]["perplexity"] if first_is_reference else None})
     else:
-        header = ("model", "size", "bits", "tokens", "perplexity", "KL", "top-1", "KL 99%", "KL 99.9%")
+        tails = (f"KL {percent}%" for percent in _PERCENTILES.values())
+        header = ("model", "size", "bits", "tokens", "perplexity", "KL", "top-1", *tails)
         columns = header.index("KL") if not first_is_reference else None
         print_table(header[:columns], [_cells(row)[:columns] for row in rows])
 
@@ -143,7 +143,7 @@ def _figures(scores: "Scores") -> dict[str, Any]:
     figures: dict[str, Any] = {"tokens": scores.tokens}
     for name, estimate in (("perplexity", scores.perplexity), ("kl", scores.kl), ("top1", scores.top1)):
         figures |= {name: estimate and estimate.mean, f"{name}_stderr": estimate and estimate.error}
-    return figures | dict(itertools.zip_longest(_PERCENTILES, scores.kl_percentiles))
+    return figures | {name: scores.kl_percentile(percent) for name, percent in _PERCENTILES.items()}
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

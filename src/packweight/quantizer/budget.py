@@ -40,25 +40,18 @@ def fit_budget(
         layers += [name for name in plan.misfits if not weights[name].is_end]
     ends = [name for name in options if recipe.format.in_gguf and weights[name].is_end]
     ends = [name for name in ends if not calibrator or weights[name].kind in ("head", "embedding")]  # those it prices
-    shapes = {name: weights[name].shape for name in (*layers, *ends)}
+    shapes: dict[str, Shape] = {name: weights[name].shape for name in (*layers, *ends)}
     candidates = {
         name: _by_size(recipe.format.candidates(shapes[name], options.get(name, {})), shapes[name]) for name in shapes
     }
 
     if recipe.size is None:
         bits, counted = recipe.bits or DEFAULT_BITS, {name: shapes[name] for name in layers}
-        capacity = _capacity(recipe.name, bits, candidates, counted)
-        shapes = shapes if calibrator else counted
+        capacity = _capacity_of_bits(recipe.name, bits, candidates, counted)
     else:
-        capacity = recipe.size - others - plan.without(shapes).nbytes
-        if (least := recipe.size - capacity + _least_bytes(candidates, shapes)) > recipe.size:
-            raise PackweightError(f"this model takes at least {math.ceil(least / 1e4) / 100} MB in {recipe.name}")
-        counted, left = {name: shapes[name] for name in layers}, recipe.size - others - plan.without(layers).nbytes
-        if calibrator or left < _least_bytes(candidates, counted):
-            counted = shapes
-        else:
-            capacity, shapes = left, counted
-        bits = 8 * capacity / max(sum(map(math.prod, shapes.values())), 1)
+        counted, capacity = _capacity_of_size(plan, recipe.size, others, candidates, shapes, calibrator is None)
+        bits = 8 * capacity / max(sum(map(math.prod, counted.values())), 1)
+    shapes = shapes if calibrator else counted
     unreached = {name for name in shapes if calibrator and calibrator.outputs(name) is None}
 
     # Layers that cannot be as small as the average leave less to the others.
@@ -101,13 +94,32 @@ def _losses(
     return losses
 
 
-def _capacity(name: str, bits: float, candidates: Mapping[str, list[Choice]], shapes: Mapping[str, Shape]) -> int:
+def _capacity_of_bits(
+    name: str, bits: float, candidates: Mapping[str, list[Choice]], shapes: Mapping[str, Shape]
+) -> int:
     values = sum(map(math.prod, shapes.values()))
     capacity, least = int(bits * values) // 8, _least_bytes(candidates, shapes)
     if least > capacity:
         needed = math.ceil(800 * least / values) / 100
         raise PackweightError(f"this model's layers need at least {needed} bits a weight in {name}, not {bits}")
     return capacity
+
+
+def _capacity_of_size(
+    plan: Plan,
+    size: int,
+    others: int,
+    candidates: Mapping[str, list[Choice]],
+    shapes: dict[str, Shape],
+    keeps_ends: bool,
+) -> tuple[dict[str, Shape], int]:
+    """The weights that share the size, and the bytes that are left for them."""
+    layers = {name: shape for name, shape in shapes.items() if not plan.inventory.weights[name].is_end}
+    for counted in (layers, shapes) if keeps_ends else (shapes,):
+        rest = others + plan.without(counted).nbytes
+        if (least := rest + _least_bytes(candidates, counted)) <= size:
+            return counted, size - rest
+    raise PackweightError(f"this model takes at least {math.ceil(least / 1e4) / 100} MB in {plan.recipe.name}")
 
 
 def _least_bytes(candidates: Mapping[str, list[Choice]], shapes: Mapping[str, Shape]) -> int:

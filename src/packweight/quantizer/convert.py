@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from packweight.checkpoints.base import Checkpoint
 from packweight.checkpoints.folder.output import FolderOutput
 from packweight.checkpoints.gguf.file_types import file_type_keys
 from packweight.checkpoints.gguf.writing import GGUFWriter
-from packweight.checkpoints.paths import same_file, user_path
+from packweight.checkpoints.paths import user_path
 from packweight.checkpoints.publishing import Output
 from packweight.checkpoints.source import Source as SourceName
 from packweight.checkpoints.source import open_checkpoint
@@ -28,6 +28,7 @@ from packweight.formats.registry import FORMATS
 from packweight.quantizer import ranks
 from packweight.quantizer.budget import fit_budget
 from packweight.quantizer.calibration.request import choose_request, wants_text
+from packweight.quantizer.claims import Claims
 from packweight.quantizer.encoding import Tensors, dense, encoded, naming
 from packweight.quantizer.imatrix import read_imatrix
 from packweight.quantizer.inventory import Inventory
@@ -83,15 +84,15 @@ def quantize_checkpoint(
         output = Output(path, wait=False) if to_gguf else FolderOutput(path, overwrite=force, wait=False)
         outputs = [output, *([Output(save_imatrix, wait=False)] if save_imatrix and not dry_run else [])]
         work = user_path(statistics or path.absolute().with_name(f"{path.absolute().name}.calibration.partial"))
+        claims = Claims(stack, outputs, work, force)
         if ranks.is_first():
-            _claim(stack, outputs, work, force)
+            claims.take()
         checkpoint = open_checkpoint(name, **hub)
         if is_adapter(checkpoint.path):
             raise _no_model(name)
         adapter_file = None if adapter is None else locate_adapter(adapter, **_access(hub))
         given += adapter_files(adapter_file) if adapter_file else []
-        given += [checkpoint.path, *source_files(checkpoint)]
-        _refuse_inputs(outputs, given)
+        claims.spare([*given, checkpoint.path, *source_files(checkpoint)])
         source = open_source(checkpoint, to_gguf, wants_text(recipe, bool(imatrix), calibration, effort), adapter_file)
         request = choose_request(
             getattr(source, "model", None), recipe, bool(imatrix), calibration, calibration_tokens, seed, effort
@@ -106,21 +107,10 @@ def quantize_checkpoint(
         _check_plan(source, plan)
         _warn_of_losses(checkpoint, recipe, bool(imatrix or request))
 
-        def claim(further: Output) -> Output:
-            if any(same_file(each.path, further.path) for each in outputs):
-                raise PackweightError(
-                    f"{further.path} is where the vision tower goes; give the other file another name"
-                )
-            _claim(stack, [further], work, force)
-            _refuse_inputs([further], given)
-            files.append(further)
-            return further
-
-        files = [output]  # that `size` counts
         ranks.refuse_sharing(calibrated=request is not None, sized=dry_run or size is not None)
         if ranks.is_first() and not dry_run:
             output.check_room(0 if recipe.has_limit else plan.nbytes)
-        sink = open_sink(output, source, plan, keys, claim) if ranks.is_first() else None
+        sink = open_sink(output, source, plan, keys, claims.take_further) if ranks.is_first() else None
 
         @functools.cache
         def others() -> int:
@@ -150,7 +140,7 @@ def quantize_checkpoint(
         distils = calibrator and calibrator.distils(plan)
         tensors = _distilled(packed, source, plan, calibrator, report) if distils else packed(report)
         (sink.write if sink else ranks.help_first)(tensors)
-        if size is not None and (written := sum(file.draft_size() for file in files)) > size:
+        if size is not None and (written := sum(file.draft_size() for file in (output, *claims.further))) > size:
             raise PackweightError(
                 f"{path} would take {written:,} bytes, since its layout cannot hold all layers packed; use gguf"
             )
@@ -188,10 +178,11 @@ def convert_adapter(
         raise _no_model(name)
     output = Output(path, wait=False)
     with ExitStack() as stack:
-        _claim(stack, [output], path, force)
+        claims = Claims(stack, [output], path, force)
+        claims.take()
         file = locate_adapter(name, **hub)
         model = Base(file, base, **_access(hub))
-        _refuse_inputs([output], [*adapter_files(file), *(source_files(model.checkpoint) if model.checkpoint else ())])
+        claims.spare([*adapter_files(file), *(source_files(model.checkpoint) if model.checkpoint else ())])
         keys, factors = export_lora(file, model)
         tensors = [(key, _as_lora_type(key, factor, format)) for key, factor in factors.items()]
         GGUFWriter(output, keys | file_type_keys(format), tensors).write(tensors)
@@ -225,27 +216,6 @@ def _goes_to_gguf(recipe: Recipe, path: Path) -> bool:
             f"{recipe.name} is not a GGUF type, so {path} cannot hold it; give a folder as the output"
         )
     return is_named if recipe.format.lossless else recipe.format.in_gguf
-
-
-def _claim(stack: ExitStack, outputs: Sequence[Output], work: Path, force: bool) -> None:
-    """Whether an output exists is asked under its lock, so that of two runs only one finds the place free."""
-    if len(outputs) > 1 and same_file(outputs[0].path, outputs[1].path):
-        raise PackweightError(f"the model and its importance matrix cannot both be {outputs[0].path}; give two names")
-    for output in outputs:
-        stack.enter_context(output)
-        if output.target.is_dir():
-            others = [each for each in output.target.iterdir() if not each.name.startswith("packweight-")]
-            is_taken = any(not same_file(each, work) for each in others)
-        else:
-            is_taken = os.path.lexists(output.path)
-        if is_taken and not force:
-            raise PackweightError(f"{output.path} already exists; give another name, or --force to replace it")
-
-
-def _refuse_inputs(outputs: Sequence[Output], inputs: list[Path]) -> None:
-    for output in outputs:
-        if replaced := output.replaced_inputs(inputs):
-            raise PackweightError(f"writing {output.path} would replace {replaced[0]}, an input; give another name")
 
 
 def _stored_part(source: Source, recipe: Recipe, to_gguf: bool) -> Inventory:

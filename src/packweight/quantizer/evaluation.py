@@ -26,8 +26,6 @@ MAX_LOGITS = 1 << 25
 # No token is nearly this long on average, so a long file need not be tokenized to its end.
 _CHARACTERS_PER_TOKEN = 64
 
-PERCENTILES = (99, 99.9)
-
 Report = Callable[[int, int], None]
 
 
@@ -52,7 +50,10 @@ class Scores:
     perplexity: Estimate
     kl: Estimate | None = None  # KL(reference || model), in nats for each token
     top1: Estimate | None = None  # how often the two agree on the likeliest token
-    kl_percentiles: tuple[float, ...] = ()  # those of PERCENTILES, which show whether a few tokens go badly wrong
+    divergences: Tensor | None = None  # each token's KL
+
+    def kl_percentile(self, percent: float) -> float | None:
+        return None if self.divergences is None else float(np.percentile(self.divergences.numpy(), percent))
 
 
 def cut_windows(tokenizer: Any, text: str, context: int, tokens: int | None) -> list[Tensor]:
@@ -144,5 +145,6 @@ def score(model: "PreTrainedModel", windows: list[Tensor], reference: Reference 
     scores = Scores(sum(map(len, losses)), Estimate.of(losses).exp())
     if not reference:
         return scores
-    percentiles = tuple(np.percentile(torch.cat(divergences).numpy(), PERCENTILES).tolist())
-    return replace(scores, kl=Estimate.of(divergences), top1=Estimate.of(agreements), kl_percentiles=percentiles)
+    return replace(
+        scores, kl=Estimate.of(divergences), top1=Estimate.of(agreements), divergences=torch.cat(divergences)
+    )
