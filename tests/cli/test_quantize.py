@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import re
 import shutil
 
@@ -86,6 +87,11 @@ def test_the_model_adds_a_window_of_its_own_to_four_of_a_text(tiny):
     one, other = (windows(tiny, Request.of(TEXT * 4, 1024, seed)) for seed in (0, 1))
     assert one.eq(other).all(dim=1).tolist() == [True] * 8 + [False] * 2
     assert tiny.tokenizer.decode(one[8]).startswith("[user]")
+
+
+def test_calibrating_from_python_starts_no_process(tiny, monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)  # as in a pool, which may have no children
+    assert tiny.tokenizer.decode(windows(tiny, Request.of(TEXT, 128))[-1]).startswith("[user]")
 
 
 def test_a_loaded_model_finds_its_own_tokenizer(tiny, tmp_path):

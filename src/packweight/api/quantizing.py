@@ -39,7 +39,8 @@ def quantize_model(
             "layers.0", "*_proj"), or a compiled regular expression.
         calibration: Text, a text file's path, token ids, "self" for text that the model samples, "none", or a dict of
             each layer's inputs. With `bits` it is "self" by default, and otherwise "none".
-        calibration_tokens: How many tokens of that text are used.
+        calibration_tokens: How many tokens of that text are used. To a text, the model adds a quarter as many that it
+            samples.
         effort: "quick", "normal" or "best". It sets how many tokens that is, and turns calibration on.
         importance: For GGUF's types, the weight of each input, by parameter name.
         tokenizer: For a text. By default it is the one that the model was loaded with.

@@ -116,6 +116,21 @@ class Prompter:
         return result
 
 
+class InProcessPrompter(Prompter):
+    """For the library's functions, without the bounds. A child would run an unguarded script again, or be refused."""
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def _start(self, method: str) -> None:
+        pass
+
+    def _call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        if isinstance(result := _attempt(function, self.tokenizer, self.processor, *arguments), str):
+            raise PackweightError(result)
+        return result
+
+
 _OUT_OF_MEMORY = f"the chat template or the tokenizer crashed, or needs more than {MEMORY >> 30} GiB of memory"
 
 
@@ -131,15 +146,20 @@ def _serve(pipe: Connection, parents_end: Connection, tokenizer: Any, processor:
         pipe.send(True)
         while True:
             function, arguments = pipe.recv()
-            try:
-                result = function(tokenizer, processor, *arguments)
-            except MemoryError:
-                result = _OUT_OF_MEMORY
-            except PackweightError as error:
-                result = str(error)
-            except Exception as error:  # a template can raise whatever Python's operators do
-                result = f"the model's chat template {'or processor ' * bool(processor)}failed: {error!s:.500}"
+            result = _attempt(function, tokenizer, processor, *arguments)
             pipe.send_bytes(pickle.dumps(result))  # `send` would put tensors into shared memory
+
+
+def _attempt(function: Callable[..., Result], tokenizer: Any, processor: Any, *arguments: Any) -> Result | str:
+    """A string says what went wrong."""
+    try:
+        return function(tokenizer, processor, *arguments)
+    except MemoryError:
+        return _OUT_OF_MEMORY
+    except PackweightError as error:
+        return str(error)
+    except Exception as error:  # a template can raise whatever Python's operators do
+        return f"the model's chat template {'or processor ' * bool(processor)}failed: {error!s:.500}"
 
 
 def _limit_memory() -> None:

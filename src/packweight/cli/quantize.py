@@ -24,7 +24,8 @@ _FORMAT_HELP = (
 )
 _BASE_HELP = "Where SOURCE is an adapter: its base model, in place of the one that it names."
 _CALIBRATION_HELP = (
-    "A text file, or JSON Lines of texts or chats; or self, for text that the model samples; or none. "
+    "A text file, or JSON Lines of texts or chats, to which the model adds a little of its own; "
+    "or self, for text that the model samples; or none. "
     "With --bits, --size or --effort, self is the default."
 )
 _EFFORT_HELP = "How much work a calibration gets: quick, normal (the default) or best."

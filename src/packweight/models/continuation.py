@@ -1,4 +1,4 @@
-"""Calls of `generate` that take up where the last one stopped."""
+"""Calls of a model, and of its `generate`, that take up where the last one stopped."""
 
 import inspect
 from collections.abc import Mapping
@@ -18,6 +18,20 @@ def context_limit(model: "PreTrainedModel") -> int | None:
 def cache_name(model: "PreTrainedModel") -> str:
     """What the model's arguments and outputs call the key-value cache, which transformers has renamed."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def later_logits(
+    model: "PreTrainedModel", ids: Tensor, done: int, cache: Any, use_cache: bool = True
+) -> tuple[Tensor, Any]:
+    """Those after the first `done` of `ids`, and the next call's cache. Without one, the model starts again."""
+    name, start = cache_name(model), 0 if cache is None else done
+    options = {name: cache}
+    # Some rotary models do not count on from the cache. Tables of positions may have an offset of their own.
+    is_rotary = getattr(model.config.get_text_config(), "rope_parameters", None)
+    if start and is_rotary and "position_ids" in inspect.signature(model.forward).parameters:
+        options["position_ids"] = torch.arange(start, ids.shape[1], device=model.device).expand(len(ids), -1)
+    output = model(ids[:, start:].to(model.device), use_cache=use_cache, **options)
+    return output.logits[:, done - ids.shape[1] :], output.get(name)
 
 
 def placed(inputs: Mapping[str, Any], model: "PreTrainedModel") -> dict[str, Any]:

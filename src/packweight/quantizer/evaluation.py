@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from packweight.errors import PackweightError
-from packweight.models.continuation import cache_name, context_limit
+from packweight.models.continuation import context_limit, later_logits
 from packweight.quantizer.text import start_tokens
 
 if TYPE_CHECKING:
@@ -77,19 +77,19 @@ def _predictions(model: "PreTrainedModel", windows: list[Tensor], report: Report
     if max(int(window.max()) for window in windows) >= vocabulary:
         raise PackweightError(f"the tokenizer gives tokens that are outside the model's vocabulary of {vocabulary}")
     step, done, total = max(1, MAX_LOGITS // vocabulary), 0, sum(len(window) - 1 for window in windows)
-    name = cache_name(model)
     for window in windows:
         cache = None
-        for inputs, targets in zip(window[:-1].split(step), window[1:].split(step), strict=True):
+        for number, targets in enumerate(window[1:].split(step)):
             report(done, total)
+            inputs = window[None, : number * step + len(targets)]
             with torch.no_grad():
-                output = model(inputs[None].to(model.device), use_cache=len(window) - 1 > step, **{name: cache})
-            cache, log_probabilities = output.get(name), output.logits[0].float().log_softmax(dim=-1).cpu()
-            del output
+                logits, cache = later_logits(model, inputs, number * step, cache, use_cache=len(window) - 1 > step)
+            log_probabilities = logits[0].float().log_softmax(dim=-1).cpu()
+            del logits
             if log_probabilities.amax().isnan():
                 raise PackweightError("the model's logits are not finite; in float16, try --dtype float32")
             yield log_probabilities, targets
-            done += len(inputs)
+            done += len(targets)
 
 
 def _losses(log_probabilities: Tensor, targets: Tensor) -> Tensor:

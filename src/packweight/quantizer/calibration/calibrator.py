@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from packweight import upstream
+from packweight.chat.prompts import InProcessPrompter, Prompter
 from packweight.checkpoints.gguf.importance import write_importance
 from packweight.checkpoints.publishing import Output, exclusively
 from packweight.errors import PackweightError
@@ -26,7 +27,7 @@ from packweight.quantizer.calibration.distillation import Example, Gains, distil
 from packweight.quantizer.calibration.draft import load_draft
 from packweight.quantizer.calibration.moments import gather_moments, input_moments, output_moments
 from packweight.quantizer.calibration.request import Request
-from packweight.quantizer.calibration.samples import Text, calibration_text, sampled_windows
+from packweight.quantizer.calibration.samples import TextMaker
 from packweight.quantizer.calibration.store import Store
 from packweight.quantizer.layers import inner_model, owner, tied_groups
 from packweight.quantizer.plan import Plan
@@ -47,12 +48,14 @@ class Calibrator:
         skeleton: Any,
         load: Callable[[], Any],
         tokenizer: Any,
+        prompter: type[Prompter],
         store: Store,
         report: Report,
     ) -> None:
         self.request, self.store = request, store
         self._skeleton, self._report = skeleton, report
-        self._model, self._tokenizer = functools.cache(load), functools.cache(lambda: _tokenizer(skeleton, tokenizer))
+        self._model, found = functools.cache(load), functools.cache(lambda: _tokenizer(skeleton, tokenizer))
+        self._text = TextMaker(request, skeleton, self._model, found, prompter, store, report)
         # Every linear layer is measured, so that the results serve any format.
         # Only GGUF's types take Llama 4's experts.
         in_gguf = inventory.of_model(skeleton, FORMATS["q8_0"]).weights
@@ -70,7 +73,7 @@ class Calibrator:
         """Gives the key of each measured weight's entry in the store."""
         if self._keys is None:
             with _outside_callers_modes():
-                text = self.store.remember("text", self._text)
+                text = self.store.remember("text", self._text.make)
                 if "moments" not in self.store:
                     gather_moments(self._model(), self._weights, text, self.store, self._report)
             self._model.cache_clear()
@@ -124,13 +127,6 @@ class Calibrator:
         text = self.store["text"]
         write_importance(output, statistics, [self.request.title], text["asked_for"], text["windows"].shape[1])
 
-    def _text(self) -> Text:
-        def sample(count: int, length: int) -> Tensor:
-            seed = self.request.seed
-            return sampled_windows(count, length, seed, self._model(), self._tokenizer, self.store, self._report)
-
-        return calibration_text(self.request, self._skeleton, self._tokenizer, sample)
-
 
 @contextmanager
 def _outside_callers_modes() -> Iterator[None]:
@@ -167,7 +163,9 @@ def calibrating_model(model: Any, request: Request, tokenizer: Any) -> Iterator[
     modes = {module: module.training for module in model.modules()}
     with tempfile.TemporaryDirectory(prefix="packweight-", ignore_cleanup_errors=True) as folder:
         try:
-            yield Calibrator(request, model.eval(), lambda: model, tokenizer, Store(Path(folder)), silent)
+            yield Calibrator(
+                request, model.eval(), lambda: model, tokenizer, InProcessPrompter, Store(Path(folder)), silent
+            )
         finally:
             for module, training in modes.items():
                 module.training = training
@@ -183,7 +181,7 @@ def calibrating_checkpoint(
         with exclusively(store.folder.with_suffix(".lock"), f"calibrating this model in {folder}", wait=False):
             try:
                 load = functools.partial(load_draft, source, store, request.effort.prefers_gpu, report)
-                yield (calibrator := Calibrator(request, source.model, load, source.tokenizer, store, report))
+                yield (calibrator := Calibrator(request, source.model, load, source.tokenizer, Prompter, store, report))
             except PackweightError:
                 if not any(key in store for key in ("moments", "progress", "window.0")):
                     shutil.rmtree(store.folder, ignore_errors=True)
