@@ -21,7 +21,7 @@ class GridCells {
     for (int cell = 0; cell < kCells; ++cell) fill(cell, grid);
   }
 
-  // Whether that holds for both vectors of these weights.
+  // Whether the weights are alike enough within each of the two vectors.
   static bool suits(Floats weights) {
     const Ints is_uneven = across<kDimensions>(weights, kGreater) > kMostUneven * across<kDimensions>(weights, kLesser);
     return !(is_uneven[0] | is_uneven[kDimensions]);
